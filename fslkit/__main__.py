@@ -1,0 +1,3 @@
+from fslkit.cli import main
+
+raise SystemExit(main())

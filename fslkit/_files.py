@@ -1,0 +1,63 @@
+"""Where the kit keeps its files, and how it writes one without ever leaving half of it."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = not (PACKAGE / "notebooks").is_dir()  # the wheel carries these folders inside the package
+HOME = PACKAGE.parent if IN_CHECKOUT else PACKAGE
+NOTEBOOKS = HOME / "notebooks"
+WEIGHTS = HOME / "weights"
+RESULTS = HOME / "results"
+
+
+def cache_folder() -> Path:
+    """The folder for downloads and caches."""
+    return HOME / "data" if IN_CHECKOUT else user_cache_path("fslkit")
+
+
+def runs_folder() -> Path:
+    """The folder for runs that were given no folder of their own."""
+    return (HOME if IN_CHECKOUT else Path.cwd()) / "results" / "runs"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        yield draft
+        draft.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder, and prove that it can be written."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise OSError(f"Cannot write to {path}: {error.strerror}. Choose another folder.") from error
+
+
+def short(path: Path) -> str:
+    """A path as it is best shown: from the working folder, or from the checkout, if it lies below one."""
+    base = next((base for base in (Path.cwd(), HOME) if path.is_relative_to(base)), None)
+    return os.fspath(path.relative_to(base) if base else path)
+
+
+def digest(text: str) -> str:
+    """Twelve hexadecimal digits that depend on the text alone."""
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -1,0 +1,102 @@
+"""Draw N-way K-shot episodes from an array of classes, by tensor indexing alone."""
+
+import random
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fslkit.datasets import drawings
+from fslkit.datasets.images import Classes
+
+
+class Episodes(NamedTuple):
+    """A batch of episodes, or one episode without the first axis. Rows are in class order."""
+
+    support: Tensor  # (episode, n_way * n_shot, ...)
+    support_labels: Tensor  # (episode, n_way * n_shot), in 0..n_way-1
+    query: Tensor  # (episode, n_way * n_query, ...)
+    query_labels: Tensor  # (episode, n_way * n_query)
+
+    @property
+    def n_way(self) -> int:
+        return int(self.support_labels.max()) + 1
+
+    def to(self, device: torch.device | str) -> "Episodes":
+        """The same episodes on another device."""
+        return Episodes(*(part.to(device) for part in self))
+
+    def unbind(self) -> list["Episodes"]:
+        """The episodes of a batch, one by one."""
+        return [Episodes(*parts) for parts in zip(*self, strict=True)]
+
+
+class EpisodeSampler:
+    """Draws classes, then examples, both without replacement. Sizes are checked when it is built.
+
+    With `within_alphabet`, the classes of an episode share the part of their name before the slash.
+    With `warp`, every image drawn is slightly distorted.
+    """
+
+    def __init__(
+        self, classes: Classes, n_way: int, n_shot: int, n_query: int, within_alphabet: bool = False, warp: bool = False
+    ):
+        n_examples = classes.examples.shape[1]
+        if n_shot + n_query > n_examples:
+            raise ValueError(
+                f"n_shot={n_shot} and n_query={n_query} need {n_shot + n_query} examples of each class, but "
+                f"{classes.source} has {n_examples}. Their sum may be at most {n_examples}."
+            )
+        groups = [name.split("/")[0] if within_alphabet else "" for name in classes.names]
+        index = {group: i for i, group in enumerate(dict.fromkeys(groups))}
+        self.group = torch.tensor([index[group] for group in groups])
+        sizes = self.group.bincount()
+        if n_way > sizes.max():
+            where = "the largest alphabet in this split" if within_alphabet else "this split"
+            raise ValueError(f"n_way={n_way} is too many: {where} of {classes.source} has {sizes.max()} classes.")
+        self.group_weights = (sizes * (sizes >= n_way)).double()
+        self.examples, self.n_way, self.n_shot, self.n_query = classes.examples, n_way, n_shot, n_query
+        self.warp = warp
+
+    def sample(self, n_episodes: int, generator: torch.Generator) -> Episodes:
+        """A batch of independent episodes."""
+        group = torch.multinomial(self.group_weights, n_episodes, replacement=True, generator=generator)
+        lots = torch.rand(n_episodes, len(self.group), generator=generator) + (self.group == group[:, None])
+        classes = lots.topk(self.n_way).indices
+        lots = torch.rand(n_episodes, self.n_way, self.examples.shape[1], generator=generator)
+        rows = lots.topk(self.n_shot + self.n_query).indices
+
+        def take(rows: Tensor) -> tuple[Tensor, Tensor]:
+            labels = torch.arange(self.n_way).repeat_interleave(rows.shape[-1]).repeat(n_episodes, 1)
+            examples = self.examples[classes[..., None], rows].flatten(1, 2)
+            return drawings.warp(examples, generator) if self.warp else examples, labels
+
+        return Episodes(*take(rows[..., : self.n_shot]), *take(rows[..., self.n_shot :]))
+
+
+class TaskSetSampler:
+    """Draws episodes from a learn2learn task set. The first `n_shot` examples of each class are the support."""
+
+    def __init__(self, task_set: Any, n_shot: int):
+        self.task_set, self.n_shot = task_set, n_shot
+
+    def sample(self, n_episodes: int, generator: torch.Generator) -> Episodes:
+        """A batch of episodes. learn2learn draws from Python's global generator, which is seeded here and put back."""
+        state = random.getstate()
+        random.seed(int(torch.randint(2**62, (), generator=generator)))
+        try:
+            episodes = [self._divide(*self.task_set.sample()) for _ in range(n_episodes)]
+        finally:
+            random.setstate(state)
+        return Episodes(*map(torch.stack, zip(*episodes, strict=True)))
+
+    def _divide(self, examples: Tensor, classes: Tensor) -> Episodes:
+        _, labels, counts = classes.unique(return_inverse=True, return_counts=True)
+        if counts.min() != counts.max() or counts.min() <= self.n_shot:
+            raise ValueError(
+                f"n_shot={self.n_shot} needs equally many examples of each class, and more than that to leave "
+                f"queries, but a task has {counts.tolist()}."
+            )
+        rows = labels.argsort(stable=True).view(len(counts), -1)
+        support, query = rows[:, : self.n_shot].flatten(), rows[:, self.n_shot :].flatten()
+        return Episodes(examples[support], labels[support], examples[query], labels[query])

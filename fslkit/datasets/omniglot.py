@@ -1,0 +1,74 @@
+"""Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015): 1,623 characters of 20 drawings, and its fixed splits."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fslkit.datasets import glyphs, sources
+from fslkit.datasets.images import Classes, ClassFiles, decode, read_class_files
+
+PARTS = {"images_background": 964, "images_evaluation": 659}
+N_DRAWINGS = 20
+N_TRAIN, N_VALIDATION, N_CHARACTERS = 1100, 100, 1623
+
+
+class Splits(NamedTuple):
+    """Three sets of classes with none in common."""
+
+    train: Classes
+    validation: Classes
+    test: Classes
+
+
+def load_characters(dataset: str = "auto") -> Classes:
+    """Drawings as float (character, 20, 1, 28, 28), with ink 0 and paper 1. Names are "alphabet/character".
+
+    `dataset` is "omniglot", "glyphs" for the embedded stand-in, or "auto" for the first that can be had.
+    """
+    if dataset == "auto":
+        return sources.real_or_stand_in(_load_omniglot, glyphs.load_glyphs)
+    return {"omniglot": _load_omniglot, "glyphs": glyphs.load_glyphs}[dataset]()
+
+
+def _load_omniglot() -> Classes:
+    files: ClassFiles = {}
+    for part, n_characters in PARTS.items():
+        source = _locate(part)
+        found = read_class_files(source, depth=2)
+        n_complete = sum(len(drawings) == N_DRAWINGS for drawings in found.values())
+        if not len(found) == n_complete == n_characters:
+            raise ValueError(
+                f"{source} should hold {n_characters} characters of {N_DRAWINGS} drawings, but holds "
+                f"{len(found)}, of which {n_complete} are complete. Delete or replace it."
+            )
+        files |= found
+    return Classes(decode(files, "L", 28) / 255, tuple(files), "Omniglot")
+
+
+def _locate(part: str) -> Path:
+    def fetch(draft: Path) -> None:
+        from torchvision.datasets import Omniglot
+
+        Omniglot(draft.parent, background=part == "images_background", download=True)  # checks the MD5 sum
+        (draft.parent / "omniglot-py" / draft.name).replace(draft)
+
+    names = [f"{folder}{part}{suffix}" for folder in ("omniglot/", "omniglot-py/", "") for suffix in (".zip", "")]
+    remedy = f"Put {part}.zip from github.com/brendenlake/omniglot in DIR/omniglot/ and set FSLKIT_DATA=DIR."
+    return sources.find(*names) or sources.download(f"omniglot/{part}.zip", fetch, remedy)
+
+
+def split_characters(characters: Classes, split: str = "study") -> Splits:
+    """Divide the characters in one of three fixed ways. The stand-in is divided in the same proportions.
+
+    study      in sorted order, background alphabets first: 1,100 train, 100 validate, 423 test
+    paper      the same counts after one fixed shuffle, so that every alphabet is on all sides
+    alphabets  the background alphabets train (827) and validate (137); the evaluation alphabets test (659)
+    """
+    n = len(characters)
+    order = torch.arange(n)
+    ends = (827, PARTS["images_background"]) if split == "alphabets" else (N_TRAIN, N_TRAIN + N_VALIDATION)
+    if split == "paper":  # sorting by a hash gives the same shuffle in every version of every library
+        order = torch.tensor(sorted(range(n), key=lambda row: sources.fingerprint(characters.names[row])))
+    parts = order.tensor_split([round(end * n / N_CHARACTERS) for end in ends])
+    return Splits(*(characters.select(rows) for rows in parts))

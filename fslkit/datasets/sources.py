@@ -1,0 +1,94 @@
+"""Find data that is already on disk, download what is not, and cache what was slow to compute."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable
+from http.client import HTTPException
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fslkit import _files
+
+T = TypeVar("T")
+TIMEOUT_SECONDS = 30
+
+
+class DataUnavailable(RuntimeError):
+    """The data is not on disk and could not be downloaded."""
+
+
+def offline() -> bool:
+    """Whether FSLKIT_OFFLINE forbids downloads."""
+    return os.environ.get("FSLKIT_OFFLINE", "").lower() not in ("", "0", "false", "no")
+
+
+def given_folder() -> Path | None:
+    """The folder that FSLKIT_DATA names. A relative one counts from here, or else from the checkout."""
+    name = os.environ.get("FSLKIT_DATA")
+    if not name:
+        return None
+    path = Path(name).expanduser()
+    for candidate in (path, _files.HOME / path):  # JupyterLab starts its kernels in notebooks/
+        if candidate.is_dir():
+            return candidate.resolve()
+    raise FileNotFoundError(f"FSLKIT_DATA is {name!r}, which is not a folder. Correct it, or unset it to download.")
+
+
+def find(*names: str) -> Path | None:
+    """The first of these relative paths that exists in FSLKIT_DATA, or else in the kit's own data folder."""
+    roots = [root for root in (given_folder(), _files.cache_folder()) if root]
+    return next((root / name for root in roots for name in names if (root / name).exists()), None)
+
+
+def download(name: str, fetch: Callable[[Path], object], remedy: str) -> Path:
+    """Have `fetch` fill a scratch path, which becomes `name` in the kit's data folder only if it succeeds."""
+    if offline():
+        raise DataUnavailable(f"{name} is not on disk, and FSLKIT_OFFLINE forbids downloading it. {remedy}")
+    target = _files.cache_folder() / name
+    previous_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS)  # torchvision sets none, and would wait for ever on a stalled server
+    try:
+        with _files.atomic(target) as draft:
+            fetch(draft)
+    except (OSError, RuntimeError, HTTPException) as error:
+        if not target.exists():  # it does when a run beside this one finished the same download first
+            raise DataUnavailable(
+                f"Downloading {name} failed ({error}), and nothing was kept. Try again when online. {remedy}"
+            ) from error
+    finally:
+        socket.setdefaulttimeout(previous_timeout)
+    return target
+
+
+def real_or_stand_in(real: Callable[[], T], stand_in: Callable[[], T]) -> T:
+    """The meaning of dataset="auto": the real data if it can be had, or else a stand-in, announced."""
+    try:
+        return real()
+    except DataUnavailable as error:
+        print(f"{error}\nUSING A STAND-IN: this run's figures cannot be compared with published ones.")
+        return stand_in()
+
+
+def fingerprint(*parts: Tensor | bytes | str) -> str:
+    """A short hash of the content of some tensors, bytes and strings."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            digest.update(f"{tuple(part.shape)} {part.dtype}".encode())
+            part = part.detach().cpu().numpy().tobytes()
+        digest.update(part.encode() if isinstance(part, str) else part)
+    return digest.hexdigest()[:16]
+
+
+def cached(name: str, compute: Callable[[], Tensor]) -> Tensor:
+    """Compute a tensor once. `name` must hold a fingerprint of everything that the tensor depends on."""
+    path = _files.cache_folder() / "cache" / f"{name}.pt"
+    if not path.exists():
+        tensor = compute()
+        with _files.atomic(path) as draft:
+            torch.save(tensor, draft)
+    return torch.load(path, weights_only=True)

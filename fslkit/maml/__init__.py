@@ -1,0 +1,20 @@
+"""Model-agnostic meta-learning: the inner loop, the outer gradient, networks and training recipes."""
+
+from fslkit.maml.claims import claim
+from fslkit.maml.learner import MAML, ProtoMAML, Scores
+from fslkit.maml.outer import MetaGradient, evaluate
+from fslkit.maml.recipes import Recipe, build_model, prepare, preset, sampler
+
+__all__ = [
+    "MAML",
+    "MetaGradient",
+    "ProtoMAML",
+    "Recipe",
+    "Scores",
+    "build_model",
+    "claim",
+    "evaluate",
+    "prepare",
+    "preset",
+    "sampler",
+]

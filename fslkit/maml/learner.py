@@ -1,0 +1,132 @@
+"""The inner loop: adapt a network to one episode's support set, differentiably."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.func import functional_call, grad
+
+from fslkit.datasets.episodes import Episodes
+
+Weights = dict[str, Tensor]
+
+
+class Scores(NamedTuple):
+    """Losses in nats and accuracies in percent. The support's are those that the last inner step saw."""
+
+    query_loss: Tensor
+    query_accuracy: Tensor
+    support_loss: Tensor
+    support_accuracy: Tensor
+
+
+class MAML(nn.Module):
+    """Model-agnostic meta-learning (Finn, Abbeel and Levine, 2017) around any module that returns logits.
+
+    network      the layers that the inner loop adapts; parameters that do not require a gradient stay fixed
+    shared       layers before those, which only the outer loop trains; sharing all but the head gives ANIL
+    first_order  treat each inner gradient as a constant
+    learn_rates  learn one inner rate for each parameter tensor, starting from `inner_lr`
+    inductive    normalise by the support set's statistics, so that queries cannot inform each other;
+                 both modules are then called as `module(support_then_query, n_support)`
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        inner_lr: float,
+        shared: nn.Module | None = None,
+        first_order: bool = False,
+        learn_rates: bool = False,
+        inductive: bool = False,
+    ):
+        super().__init__()
+        for module in (network, shared or nn.Identity()):
+            torch.func.replace_all_batch_norm_modules_(module)  # running statistics would mix the episodes
+        self.network, self.shared, self.first_order, self.inductive = network, shared, first_order, inductive
+        self.adapted = [name for name, weight in network.named_parameters() if weight.requires_grad]
+        self.log_rates = nn.Parameter(torch.full([self._n_rates()], inner_lr).log(), requires_grad=learn_rates)
+
+    def forward(self, episode: Episodes, inner_steps: Sequence[int], n_way: int) -> Scores:
+        """Score one episode after each of these numbers of inner steps, ascending. Fields are (len(inner_steps),)."""
+        logits = self.predict(episode.support, episode.support_labels, episode.query, inner_steps, n_way)
+        rows = [
+            (*_loss_and_accuracy(query, episode.query_labels), *_loss_and_accuracy(support, episode.support_labels))
+            for support, query in logits
+        ]
+        return Scores(*map(torch.stack, zip(*rows, strict=True)))
+
+    def predict(
+        self, support: Tensor, labels: Tensor, query: Tensor, inner_steps: Sequence[int], n_way: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield support and query logits (image, n_way) after each of these numbers of inner steps, ascending."""
+        support, query = self._share(support, query)
+
+        def support_loss(weights: Weights) -> tuple[Tensor, Tensor]:
+            logits = self._logits(weights, support)
+            return F.cross_entropy(logits, labels), logits
+
+        weights = self._initial_weights(support, labels, n_way)
+        if 0 in inner_steps:
+            yield self._logits(weights, support), self._logits(weights, support, query)
+        for step in range(1, max(inner_steps) + 1):
+            gradients, support_logits = grad(support_loss, has_aux=True)(weights)
+            if self.first_order:
+                gradients = {name: gradient.detach() for name, gradient in gradients.items()}
+            rates = dict(zip(weights, self.log_rates.exp(), strict=True))
+            weights = {name: weights[name] - rates[name] * gradients[name] for name in weights}
+            if step in inner_steps:
+                yield support_logits, self._logits(weights, support, query)
+
+    def _n_rates(self) -> int:
+        return len(self.adapted)
+
+    def _initial_weights(self, support: Tensor, labels: Tensor, n_way: int) -> Weights:
+        parameters = dict(self.network.named_parameters())
+        return {name: parameters[name] for name in self.adapted}
+
+    def _share(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        if self.shared is None:
+            return support, query
+        if not self.inductive:
+            return self.shared(support), self.shared(query)
+        return self.shared(torch.cat([support, query]), len(support)).split([len(support), len(query)])
+
+    def _logits(self, weights: Weights, support: Tensor, query: Tensor | None = None) -> Tensor:
+        """The network's output for the query set, or without one for the support set."""
+        if query is not None and self.inductive:
+            output = functional_call(self.network, weights, (torch.cat([support, query]), len(support)))[len(support) :]
+        else:
+            output = functional_call(self.network, weights, support if query is None else query)
+        return output.to(self.log_rates.dtype)
+
+
+class ProtoMAML(MAML):
+    """MAML whose head starts each episode at the class prototypes (Triantafillou et al., 2020).
+
+    `network` returns features, and a logit is a learned temperature times the cosine between a feature and a row of
+    the head. The head has no meta-learned weights, so one model serves any number of ways and shots.
+    """
+
+    def __init__(self, network: nn.Module, inner_lr: float, **options: "nn.Module | bool | None"):
+        super().__init__(network, inner_lr, **options)  # type: ignore[arg-type]
+        self.log_temperature = nn.Parameter(torch.tensor(10.0).log())
+
+    def _n_rates(self) -> int:
+        return super()._n_rates() + 1
+
+    def _initial_weights(self, support: Tensor, labels: Tensor, n_way: int) -> Weights:
+        weights = super()._initial_weights(support, labels, n_way)
+        features = F.normalize(super()._logits(weights, support))
+        members = (labels == torch.arange(n_way, device=labels.device)[:, None]).to(features)
+        return weights | {"head": F.normalize((members @ features).to(features))}
+
+    def _logits(self, weights: Weights, support: Tensor, query: Tensor | None = None) -> Tensor:
+        features = super()._logits({name: weights[name] for name in self.adapted}, support, query)
+        return self.log_temperature.exp() * (F.normalize(features) @ F.normalize(weights["head"]).T).to(features)
+
+
+def _loss_and_accuracy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return F.cross_entropy(logits, labels), 100 * (logits.argmax(-1) == labels).float().mean()

@@ -1,0 +1,84 @@
+"""Convolutional networks for 28×28 drawings. Batch norm keeps no running statistics."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+EPSILON = 1e-5
+
+
+class Block(nn.Module):
+    """3×3 convolution, batch norm, ReLU, then optionally 2×2 max-pooling.
+
+    The convolution has no bias, since batch norm would subtract it again.
+    """
+
+    def __init__(self, n_in: int, n_out: int, stride: int = 2, padding: int = 1, pool: bool = False):
+        super().__init__()
+        self.weight = nn.Parameter(nn.Conv2d(n_in, n_out, 3).weight.data.to(memory_format=torch.channels_last))
+        self.scale = nn.Parameter(torch.ones(n_out))
+        self.shift = nn.Parameter(torch.zeros(n_out))
+        self.stride, self.padding, self.pool = stride, padding, pool
+
+    def forward(self, images: Tensor, n_support: int | None = None) -> Tensor:
+        """(image, n_in, h, w) to (image, n_out, h', w'). Statistics come from the first `n_support` images, or all."""
+        if self.weight.shape[1] == 1:
+            maps = self._folded(images, n_support)
+        else:
+            maps = F.conv2d(images, self.weight, stride=self.stride, padding=self.padding)
+            maps = self._normalise(maps, n_support)
+        return F.relu(F.max_pool2d(maps, 2) if self.pool else maps)  # the two commute, and pooling first is cheaper
+
+    def _normalise(self, maps: Tensor, n_support: int | None) -> Tensor:
+        maps = maps.to(self.scale.dtype)  # statistics in full precision, even after a bfloat16 product
+        if n_support is None:
+            return F.batch_norm(maps, None, None, self.scale, self.shift, training=True, eps=EPSILON)
+        mean = maps[:n_support].mean((0, 2, 3), keepdim=True)
+        variance = (maps[:n_support] - mean).square().mean((0, 2, 3), keepdim=True)
+        gain = self.scale[:, None, None] * torch.rsqrt(variance + EPSILON)
+        return torch.addcmul(self.shift[:, None, None] - gain * mean, maps, gain)
+
+    def _folded(self, images: Tensor, n_support: int | None) -> Tensor:
+        """Convolution and batch norm as one product, for one input channel.
+
+        A filter w over centred 3×3 patches of covariance C has mean 0 and variance wᵀCw. So the filter can be
+        rescaled beforehand, and the network's largest activation never has to be normalised.
+        """
+        padded = F.pad(images[:, 0], [self.padding] * 4)
+        patches = padded.unfold(1, 3, self.stride).unfold(2, 3, self.stride).flatten(3)  # (image, h', w', 9)
+        patches = patches - patches[:n_support].mean((0, 1, 2))
+        context = patches[:n_support].flatten(0, 2)
+        filters = self.weight.flatten(1)
+        with torch.autocast(images.device.type, enabled=False):  # rounding could make a variance negative
+            variance = (filters @ (context.T @ context / len(context)) * filters).sum(1)
+        filters = filters * (self.scale * torch.rsqrt(variance + EPSILON))[:, None]
+        affine = torch.cat([filters, self.shift[:, None]], 1)
+        return (F.pad(patches, (0, 1), value=1.0) @ affine.T).permute(0, 3, 1, 2)
+
+
+class Network(nn.Sequential):
+    """Layers in sequence, which tells its blocks how many of the images are the support set."""
+
+    def forward(self, input: Tensor, n_support: int | None = None) -> Tensor:
+        for layer in self:
+            input = layer(input, n_support) if isinstance(layer, Block) else layer(input)
+        return input
+
+
+def study_body() -> tuple[Network, int]:
+    """Four strided blocks, 28→14→7→4→1. Returns the layers and their number of features."""
+    return Network(Block(1, 64), Block(64, 64), Block(64, 64), Block(64, 64, padding=0), nn.Flatten()), 64
+
+
+def paper_body() -> tuple[Network, int]:
+    """Four strided blocks, 28→14→7→4→2, and the mean of that last map."""
+    return Network(Block(1, 64), Block(64, 64), Block(64, 64), Block(64, 64), nn.AvgPool2d(2), nn.Flatten()), 64
+
+
+def pooled_body() -> tuple[Network, int]:
+    """A strided block, two that pool and a plain one, 28→14→7→3→3, and the whole of that last map."""
+    pooled = [Block(32, 64, stride=1, pool=True), Block(64, 64, stride=1, pool=True)]
+    return Network(Block(1, 32), *pooled, Block(64, 64, stride=1), nn.Flatten()), 9 * 64
+
+
+BODIES = {"study": study_body, "paper": paper_body, "pooled": pooled_body}

@@ -1,0 +1,7 @@
+"""Published Omniglot accuracies in percent, by (n_way, n_shot). docs/maml.md gives the sources."""
+
+SETTINGS = ((5, 1), (5, 5), (20, 1), (20, 5))
+
+STUDY = dict(zip(SETTINGS, (94.00, 98.02, 80.92, 92.90), strict=True))
+PAPER = dict(zip(SETTINGS, (98.7, 99.9, 95.8, 98.9), strict=True))
+MAML_PLUS_PLUS = dict(zip(SETTINGS, (99.47, 99.93, 97.65, 99.33), strict=True))

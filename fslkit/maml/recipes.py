@@ -1,0 +1,127 @@
+"""Everything that decides how a MAML model for drawings is built and trained, and the four named recipes."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from fslkit.datasets import drawings
+from fslkit.datasets.episodes import EpisodeSampler
+from fslkit.datasets.images import Classes
+from fslkit.datasets.omniglot import Splits, split_characters
+from fslkit.maml import networks
+from fslkit.maml.learner import MAML, ProtoMAML
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the study's at 5 ways. The parameters cell of `maml_omniglot` explains each field."""
+
+    n_way: int = 5
+    n_shot: int = 5
+    n_query: int = 15
+    split: str = "study"
+    invert: bool = False
+    centre: bool = False
+    rotations: bool = False
+    mirrors: bool = False
+    warp: bool = False
+    within_alphabet: bool = False
+    network: str = "study"
+    prototypes: bool = False
+    n_shared: int = 0
+    anil: bool = False
+    first_order: bool = False
+    learn_rates: bool = False
+    inductive: bool = False
+    inner_lr: float = 0.4
+    inner_steps: int = 1
+    eval_steps: int = 3
+    outer_lr: float = 1e-3
+    cosine: bool = False
+    n_episodes: int = 32
+    n_epochs: int = 100
+    epoch_length: int = 34
+    n_validation: int = 96
+    retrain: bool = False
+
+    @property
+    def n_updates(self) -> int:
+        return self.n_epochs * self.epoch_length
+
+    def same_method(self, other: "Recipe") -> bool:
+        """Whether two recipes differ in nothing but how long they train and validate."""
+        lengths = {name: getattr(other, name) for name in ("n_epochs", "epoch_length", "n_validation")}
+        return replace(self, **lengths) == other
+
+
+def preset(name: str = "study", **changes: Any) -> Recipe:
+    """A named recipe with some fields changed. Fields that the sources tie to the ways and shots follow them."""
+    recipe = replace(Recipe(), **changes)
+    if name in ("study", "paper"):
+        recipe = replace(recipe, n_query=max(1, min(15, 20 - recipe.n_shot)))
+        if recipe.n_way >= 20:
+            recipe = replace(recipe, inner_lr=0.1, inner_steps=5, eval_steps=5, n_episodes=16, epoch_length=68)
+        if name == "paper":  # its inner loss is n_way times the mean, which a rate of 2.0 on the mean equals
+            recipe = replace(recipe, split="paper", invert=True, rotations=True, network="paper", inner_lr=2.0)
+            recipe = replace(recipe, n_query=max(1, min(recipe.n_shot, 20 - recipe.n_shot)), epoch_length=600)
+    else:
+        recipe = {"best": _BEST, "alphabets": _ALPHABETS}[name]
+    return replace(recipe, **changes)
+
+
+_BEST = Recipe(
+    n_way=60,
+    n_shot=1,
+    n_query=1,
+    split="paper",
+    invert=True,
+    centre=True,
+    rotations=True,
+    mirrors=True,
+    warp=True,
+    network="pooled",
+    prototypes=True,
+    n_shared=2,
+    learn_rates=True,
+    inductive=True,
+    inner_lr=0.1,
+    eval_steps=1,
+    outer_lr=3e-3,
+    cosine=True,
+    n_episodes=2,
+    n_epochs=20,
+    epoch_length=500,
+    n_validation=48,
+)
+_ALPHABETS = replace(_BEST, split="alphabets", within_alphabet=True, n_way=20, n_query=3, n_validation=96)
+
+
+def build_model(recipe: Recipe) -> MAML:
+    """A freshly initialised model, drawn from torch's global generator as every `nn.Module` is."""
+    body, n_features = networks.BODIES[recipe.network]()
+    layers = list(body) if recipe.prototypes else [*body, nn.Linear(n_features, recipe.n_way)]
+    n_shared = len(body) if recipe.anil else recipe.n_shared
+    return (ProtoMAML if recipe.prototypes else MAML)(
+        networks.Network(*layers[n_shared:]),
+        recipe.inner_lr,
+        shared=networks.Network(*layers[:n_shared]) if n_shared else None,
+        first_order=recipe.first_order,
+        learn_rates=recipe.learn_rates,
+        inductive=recipe.inductive,
+    )
+
+
+def prepare(characters: Classes, recipe: Recipe) -> Splits:
+    """Split drawings (ink 0, paper 1) and give them the recipe's form."""
+    ink = 1 - characters.examples
+    ink = drawings.centre_on_ink(ink) if recipe.centre else ink
+    return split_characters(replace(characters, examples=ink if recipe.invert else 1 - ink), recipe.split)
+
+
+def sampler(classes: Classes, recipe: Recipe, training: bool = False) -> EpisodeSampler:
+    """The recipe's episodes of one split. Only training episodes are rotated, mirrored or warped."""
+    if training:
+        classes = drawings.with_symmetries(classes, recipe.rotations, recipe.mirrors)
+    sizes = recipe.n_way, recipe.n_shot, recipe.n_query
+    return EpisodeSampler(classes, *sizes, within_alphabet=recipe.within_alphabet, warp=training and recipe.warp)

@@ -1,0 +1,77 @@
+"""Charts of tables, which any notebook can use. An estimate is three columns: mean, low and high."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fslkit.plots._style import COLOURS, panels
+
+
+def curves(tables: Mapping[str, pd.DataFrame], x: str, labels: Mapping[str, str], log: bool = False) -> Figure:
+    """A line for each table, in a panel for each column that `labels` names."""
+    figure, row = panels(len(labels), width=5.0 if len(labels) > 1 else 6.5)
+    for axes, (column, label) in zip(row, labels.items(), strict=True):
+        for name, table in tables.items():
+            axes.plot(table[x], table[column], label=name, marker="o" if len(table) < 25 else None, markersize=4)
+        axes.set(xlabel=x.replace("_", " "), ylabel=label, yscale="log" if log else "linear")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
+    figure.legend(*row[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
+    return figure
+
+
+def estimates_against(
+    table: pd.DataFrame,
+    x: str,
+    line: str,
+    ylabel: str,
+    panel: str | None = None,
+    levels: Mapping[str, float] | None = None,
+    log_x: bool = False,
+) -> Figure:
+    """Estimates against `x`: a line for each value of the column `line`, and a dashed one for each of `levels`."""
+    groups = list(table.groupby(panel, sort=False)) if panel else [("", table)]
+    figure, row = panels(len(groups), width=4.8 if len(groups) > 1 else 7.5)
+    colours = dict(zip([*table[line].unique(), *(levels or {})], COLOURS * 4, strict=False))
+    for axes, (title, rows) in zip(row, groups, strict=True):
+        for name, points in rows.groupby(line, sort=False):
+            errors = _errors(points)
+            axes.errorbar(points[x], points["mean"], errors, marker="o", capsize=3, label=name, color=colours[name])
+        for name, level in (levels or {}).items():
+            axes.axhline(level, linestyle="--", linewidth=1.3, label=name, color=colours[name])
+        axes.set(title=title, xlabel=x.replace("_", " "), xscale="log" if log_x else "linear")
+        axes.set_xticks(rows[x].unique(), [f"{value:g}" for value in rows[x].unique()])
+        axes.minorticks_off()
+    row[0].set_ylabel(ylabel)
+    _legend(figure, row)
+    return figure
+
+
+def estimates_by_name(table: pd.DataFrame, name: str, xlabel: str, panel: str | None = None, digits: int = 1) -> Figure:
+    """A row with a dot, its interval and its value for each entry of the column `name`."""
+    groups = list(table.groupby(panel, sort=False)) if panel else [("", table)]
+    names = list(table[name].unique())
+    figure, row = panels(len(groups), 2.9 if len(groups) > 1 else 7.0, 1.1 + 0.42 * len(names), share_y=True)
+    for axes, (title, rows) in zip(row, groups, strict=True):
+        heights = [names.index(entry) for entry in rows[name]]
+        axes.errorbar(rows["mean"], heights, xerr=_errors(rows), fmt="o", capsize=3)
+        for value, height in zip(rows["mean"], heights, strict=True):
+            axes.annotate(
+                f"{value:.{digits}f}", (value, height), (0, 6), textcoords="offset points", ha="center", size=9
+            )
+        axes.set(title=title, ylim=(len(names) - 0.5, -0.8))
+        axes.set_yticks(range(len(names)), names)
+        axes.margins(x=0.15)
+    figure.supxlabel(xlabel, size="medium")
+    return figure
+
+
+def _errors(table: pd.DataFrame) -> list[pd.Series]:
+    return [table["mean"] - table["low"], table["high"] - table["mean"]]
+
+
+def _legend(figure: Figure, row: list[Axes]) -> None:
+    entries = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(list(entries.values()), list(entries), loc="outside right upper", frameon=False)

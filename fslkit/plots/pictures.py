@@ -1,0 +1,38 @@
+"""Grids of images. Grey images are floats from 0 to 1, and colour images are bytes."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+
+def episode(support: Tensor, query: Tensor, n_way: int) -> Figure:
+    """One episode with a row for each class. Both sets are (n_way * count, channel, h, w), in class order."""
+    sets = {"support": support, "query": query}
+    grids = {name: images.unflatten(0, (n_way, -1))[:10, :15] for name, images in sets.items()}
+    widths = [grid.shape[1] for grid in grids.values()]
+    figure = Figure(figsize=(0.8 + 0.45 * sum(widths), 0.5 + 0.45 * min(n_way, 10)), layout="constrained")
+    for axes, (name, grid) in zip(figure.subplots(1, 2, width_ratios=widths), grids.items(), strict=True):
+        _draw(axes, grid)
+        axes.set_title(name)
+    return figure
+
+
+def sheet(grid: Tensor, row_names: Sequence[str]) -> Figure:
+    """Images (row, column, channel, h, w), with a name beside each row."""
+    figure = Figure(figsize=(1.8 + 0.6 * grid.shape[1], 0.2 + 0.6 * len(grid)), layout="constrained")
+    axes = figure.subplots()
+    _draw(axes, grid)
+    axes.set_yticks([row + 0.5 for row in range(len(grid))], row_names, parse_math=False)
+    axes.tick_params(length=0)
+    return figure
+
+
+def _draw(axes: Axes, grid: Tensor) -> None:
+    n_rows, n_columns = grid.shape[:2]
+    values = grid.cpu() if grid.is_floating_point() else grid.cpu() / 255
+    framed = F.pad(values.clamp(0, 1), (1, 1, 1, 1), value=0.75).expand(-1, -1, 3, -1, -1)
+    axes.imshow(framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1), extent=(0, n_columns, n_rows, 0))
+    axes.set(xticks=[], yticks=[], frame_on=False)

@@ -1,0 +1,1 @@
+"""Settings, run folders, checkpoints, claims and the report. Nothing here knows an algorithm."""

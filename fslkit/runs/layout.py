@@ -1,0 +1,52 @@
+"""Where a run goes, and the record that it keeps there."""
+
+import itertools
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fslkit import _files
+from fslkit.runs.parameters import ParameterError
+
+FORMAT = 1
+
+
+def choose_folder(out: str | None, notebooks: Sequence[str], settings: dict[str, Any]) -> Path:
+    """`out` if given. Otherwise the same command's unfinished folder if it has one, or else a new folder."""
+    if out is None:
+        request = json.dumps([sorted(notebooks), settings, os.environ.get("FSLKIT_DATA")], sort_keys=True)
+        stem = f"{settings['profile']}-{_files.digest(request)[:6]}"
+        folders = (_files.runs_folder() / f"{stem}-{n}" for n in itertools.count(1))
+        return next(folder for folder in folders if not all(_finished(folder / name) for name in notebooks))
+    folder = Path(out).expanduser().resolve()
+    shipped = folder.is_relative_to(_files.WEIGHTS) or folder.is_relative_to(_files.RESULTS)
+    if shipped and not folder.is_relative_to(_files.RESULTS / "runs"):
+        raise ParameterError(f"out={out!r} is not allowed: it holds shipped files. Use a folder in results/runs.")
+    return folder
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The run.json of one notebook's folder, or None if there is none."""
+    path = folder / "run.json"
+    if not path.exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        version = record["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or was not written by fslkit. Choose another folder.") from error
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}, and this fslkit reads {FORMAT}. Upgrade fslkit.")
+    return record
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    """Write run.json atomically."""
+    _files.write_text(folder / "run.json", json.dumps({"format": FORMAT} | record, indent=1, ensure_ascii=False) + "\n")
+
+
+def _finished(folder: Path) -> bool:
+    record = read_record(folder)
+    return record is not None and record["finished"]

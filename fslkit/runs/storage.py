@@ -1,0 +1,57 @@
+"""The stored formats of tensors: weights and checkpoints. Both carry a version, and load without running code."""
+
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fslkit import _files
+
+FORMAT = 1
+
+
+class Weights(NamedTuple):
+    """A model's `state_dict`, and plain data that says how it was made."""
+
+    state: dict[str, Tensor]
+    about: dict[str, Any]
+
+
+def save(path: Path, content: dict[str, Any]) -> None:
+    """Write tensors and plain data atomically."""
+    with _files.atomic(path) as draft:
+        torch.save({"format": FORMAT} | content, draft)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Read what `save` wrote, onto the CPU."""
+    with path.open("rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+            raise ValueError(f"{path} is damaged, or holds more than tensors and plain data.") from error
+    if not isinstance(content, dict) or "format" not in content:
+        raise ValueError(f"{path} was not written by fslkit.")
+    if content["format"] != FORMAT:
+        raise ValueError(f"{path} has format {content['format']}, and this fslkit reads {FORMAT}. Upgrade fslkit.")
+    return content
+
+
+def load_weights(path: Path | str) -> Weights:
+    """Read a weights file of a run, or a shipped one."""
+    content = load(Path(path))
+    return Weights(content["state"], content["about"])
+
+
+def shipped_weights(name: str) -> Weights | None:
+    """The shipped weights with this name, such as "maml/study.5w5s", or None if there are none."""
+    path = _files.WEIGHTS / f"{name}.pt"
+    return load_weights(path) if path.exists() else None
+
+
+def shipped_table(name: str) -> pd.DataFrame:
+    """A stored table of a shipped run, such as "maml/study.5w5s/history_train"."""
+    return pd.read_csv(_files.RESULTS / f"{name}.csv")

@@ -1,0 +1,47 @@
+#!/bin/sh
+# Train the shipped MAML models again, and copy each into weights/ and results/.
+# Usage, from the checkout: sh results/maml/remake.sh NAME...      A stopped run resumes.
+set -eu
+
+short="-p n_shot 1 -p n_epochs 5 -p n_validation 32 -p n_test 400"
+ablation="$short -p test_steps 3"
+part="-p preset best -p n_epochs 1 -p epoch_length 400 -p n_validation 8 -p n_test 100 -p test_steps 1"
+
+settings() {
+    case $1 in
+        study.5w5s) echo "-p n_validation 64 -p n_test 400" ;;
+        study.5w1s) echo "-p n_shot 1 -p n_validation 64 -p n_test 400" ;;
+        study.20w1s) echo "-p n_way 20 -p n_shot 1 -p n_epochs 12 -p n_validation 32 -p n_test 100" ;;
+        study.20w5s) echo "-p n_way 20 -p n_epochs 4 -p n_validation 32 -p n_test 60" ;;
+        best) echo "-p preset best -p n_test 100 -p test_steps 0,1,3,5,10" ;;
+        alphabets) echo "-p preset alphabets -p n_test 200 -p test_steps 0,1,3,5,10" ;;
+        steps.1) echo "$short" ;;
+        steps.3) echo "$short -p inner_steps 3" ;;
+        steps.5) echo "$short -p inner_steps 5" ;;
+        change.float32) echo "$ablation -p bfloat16 false" ;;
+        change.split) echo "$ablation -p split paper" ;;
+        change.rotations) echo "$ablation -p rotations true" ;;
+        change.first_order) echo "$ablation -p first_order true" ;;
+        change.anil) echo "$ablation -p anil true" ;;
+        change.inductive) echo "$ablation -p inductive true" ;;
+        part.all) echo "$part" ;;
+        part.no_centre) echo "$part -p centre false" ;;
+        part.no_warp) echo "$part -p warp false" ;;
+        part.no_symmetries) echo "$part -p rotations false -p mirrors false" ;;
+        part.study_network) echo "$part -p network study" ;;
+        part.head_only) echo "$part -p anil true" ;;
+        *) echo "Unknown name: $1" >&2; exit 2 ;;
+    esac
+}
+
+for name in "$@"; do
+    options=$(settings "$name")
+    fslkit run maml_omniglot --profile full -p dataset omniglot $options --out "results/runs/$name"
+    run="results/runs/$name/maml_omniglot"
+    mkdir -p weights/maml "results/maml/$name"
+    cp "$run"/history_*.csv "$run/run.json" "results/maml/$name/"
+    case $name in
+        change.* | part.*) ;;  # only their tables are shipped
+        *) cp "$run/weights/model.pt" "weights/maml/$name.pt" ;;
+    esac
+done
