@@ -13,12 +13,11 @@ from fslkit.datasets.drawings import warp
 from fslkit.datasets.images import Classes
 
 FONTS = ("DejaVuSans.ttf", "DejaVuSans-Bold.ttf")
-N_GLYPHS = 480
 SIZE = 28
 
 
-def load_glyphs(n_drawings: int = 20) -> Classes:
-    """Glyphs as float (480, n_drawings, 1, 28, 28), with ink 0 and paper 1: the same on every call."""
+def load_glyphs(n_drawings: int = 20, n_glyphs: int = 480) -> Classes:
+    """Glyphs as float (n_glyphs, n_drawings, 1, 28, 28), with ink 0 and paper 1: the same on every call."""
     folder = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
     fonts = [ImageFont.truetype(folder / name, 2 * SIZE) for name in FONTS]
     codes = set.intersection(*(set(FT2Font(str(folder / name)).get_charmap()) for name in FONTS))
@@ -31,7 +30,7 @@ def load_glyphs(n_drawings: int = 20) -> Classes:
         if all(np.abs(styles[0] - other[0]).mean() > 0.03 for other in ink):  # scripts share shapes, such as o
             ink.append(styles)
             names.append(f"glyphs {len(names) // 30:02}/{letter}")
-        if len(names) == N_GLYPHS:
+        if len(names) == n_glyphs:
             break
     clean = torch.from_numpy(np.array(ink))[:, torch.arange(n_drawings) % len(fonts), None]
     shaky = warp(clean, torch.Generator().manual_seed(0), strength=1.5)

@@ -16,8 +16,10 @@ def curves(tables: Mapping[str, pd.DataFrame], x: str, labels: Mapping[str, str]
     for axes, (column, label) in zip(row, labels.items(), strict=True):
         for name, table in tables.items():
             axes.plot(table[x], table[column], label=name, marker="o" if len(table) < 25 else None, markersize=4)
-        axes.set(xlabel=x.replace("_", " "), ylabel=label, yscale="log" if log else "linear")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
+        axes.set(xlabel=x.replace("_", " "), ylabel=label)
+        if log:
+            axes.set(xscale="log", yscale="log")
     figure.legend(*row[0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     return figure
 

@@ -75,6 +75,11 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def fill(settings: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that `fallbacks` names, with each None replaced by its fallback."""
+    return {name: fallback if settings[name] is None else settings[name] for name, fallback in fallbacks.items()}
+
+
 def optional(rule: Rule) -> Rule:
     """None, or what `rule` allows."""
     return lambda value: None if str(value).strip().lower() in ("none", "null") else rule(value)

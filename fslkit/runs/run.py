@@ -116,8 +116,8 @@ class Run:
         lower_is_better: bool = False,
         by_sign: bool = False,
     ) -> None:
-        """Add a row to claims.csv. On a stand-in, without a published figure or with a diverged result, nothing is comparable."""
-        if not comparable or self._record["stand_in"] or published is None or not math.isfinite(measured.mean):
+        """Add a row to claims.csv. A stand-in, a diverged result or no published figure makes it not comparable."""
+        if not comparable or data.startswith("stand-in") or published is None or not math.isfinite(measured.mean):
             verdict = "not comparable"
         elif by_sign:
             verdict, protocol = claims.sign_verdict(measured), f"{protocol}; judged by its sign"

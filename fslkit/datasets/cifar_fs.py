@@ -1,0 +1,64 @@
+"""CIFAR-FS (Bertinetto et al., 2019): the classes of CIFAR-100 (Krizhevsky, 2009), divided for few-shot learning."""
+
+from pathlib import Path
+
+import torch
+
+from fslkit import _files
+from fslkit.datasets import sources
+from fslkit.datasets.images import Classes, decode, read_class_files
+
+CLASSES = {
+    "val": """beaver beetle butterfly camel cattle crab crocodile flatfish lamp maple_tree motorcycle otter sea shark
+        television tractor""".split(),
+    "novel": """baby bed bicycle chimpanzee fox leopard man pickup_truck plain poppy rocket rose snail sweet_pepper
+        table telephone wardrobe whale woman worm""".split(),
+}
+FOLDER = "cifar-100-python"
+
+
+def load_cifar_fs(split: str, n_images: int = 600) -> Classes:
+    """The first images of each class of "val" or "novel", as uint8 (class, n_images, 3, 32, 32)."""
+    names = CLASSES[split]
+    source = sources.find(f"cifar-fs/{split}.zip", f"cifar-fs/{split}")
+    if source is None:
+        return Classes(_from_cifar_100(names, n_images), tuple(names), "CIFAR-FS")
+    files = read_class_files(source, depth=1)
+    for name in names:
+        if len(files.get(name, {})) < n_images:
+            raise ValueError(f"{source} holds {len(files.get(name, {}))} images of {name}, and {n_images} are needed.")
+    chosen = {name: dict(list(files[name].items())[:n_images]) for name in names}
+    return Classes(decode(chosen, "RGB", 32), tuple(names), "CIFAR-FS")
+
+
+def _from_cifar_100(names: list[str], n_images: int) -> torch.Tensor:
+    from torchvision.datasets import CIFAR100
+
+    folder = sources.find(FOLDER) or _unpack() or _download()
+    try:
+        parts = [CIFAR100(folder.parent, train=train) for train in (True, False)]  # checks MD5 sums before it unpickles
+    except RuntimeError as error:
+        raise ValueError(f"{folder} is damaged or incomplete. Delete or replace it.") from error
+    images = torch.cat([torch.from_numpy(part.data) for part in parts]).permute(0, 3, 1, 2)
+    labels = torch.tensor(parts[0].targets + parts[1].targets)
+    return torch.stack([images[labels == parts[0].class_to_idx[name]][:n_images] for name in names])
+
+
+def _unpack() -> Path | None:
+    from torchvision.datasets import CIFAR100, utils
+
+    archive = sources.find(CIFAR100.filename)
+    if archive is None:
+        return None
+    if not utils.check_integrity(archive, CIFAR100.tgz_md5):
+        raise ValueError(f"{archive} is damaged or incomplete. Delete or replace it.")
+    with _files.atomic(_files.cache_folder() / FOLDER) as draft:
+        utils.extract_archive(archive, draft.parent)
+    return _files.cache_folder() / FOLDER
+
+
+def _download() -> Path:
+    from torchvision.datasets import CIFAR100
+
+    remedy = f"Put {CIFAR100.filename} from cs.toronto.edu/~kriz/cifar.html in DIR and set FSLKIT_DATA=DIR."
+    return sources.download(FOLDER, lambda draft: CIFAR100(draft.parent, download=True), remedy)

@@ -1,0 +1,116 @@
+"""The run-length filter, in log space, around any learner.
+
+The run length r at step t counts the earlier points of the current task. Hypothesis r has therefore seen points
+t-r to t-1, and never point t itself. The hazard is the chance that a point opens a new task.
+"""
+
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Guess(NamedTuple):
+    """What each hypothesis makes of an input, before its label is known."""
+
+    predictions: Tensor  # (stream, run_length, ...)
+    states: Tensor  # (stream, run_length, state), which may have taken the input in
+    log_x: Tensor | float = 0.0  # log p(x | state) as (stream, run_length), if the learner has a model of x
+
+
+class Learner(Protocol):
+    """What the filter asks of a learner. Inputs x and labels y are one point of each stream: (stream, ...)."""
+
+    def prior(self, n_streams: int, generator: torch.Generator) -> Tensor:
+        """The state that has seen nothing: (stream, 1, state)."""
+
+    def predict(self, states: Tensor, x: Tensor) -> Guess:
+        """Predict the label under each hypothesis."""
+
+    def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
+        """log p(y | x, state) as (stream, run_length)."""
+
+    def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """The states once they have seen this point."""
+
+
+class Hypotheses(NamedTuple):
+    """All that the filter carries from step to step."""
+
+    log_belief: Tensor  # (stream, run_length)
+    states: Tensor  # (stream, run_length, state)
+
+
+class Trace(NamedTuple):
+    """A filtered stream. Beliefs are (stream, t, run_length), and -inf where the run length exceeds t."""
+
+    predictions: Tensor  # (stream, t, run_length, ...), and 0 where the run length exceeds t
+    before: Tensor  # log p(r_t | x_t and all earlier points), which weighs the predictions
+    after: Tensor  # the same, given y_t too
+
+
+def condition(log_belief: Tensor, log_likelihood: Tensor | float) -> Tensor:
+    """Bayes' rule over the last axis."""
+    return (log_belief + log_likelihood).log_softmax(-1)
+
+
+def age(log_belief: Tensor, hazard: float) -> Tensor:
+    """Every run grows by one point, or a new one starts. (..., n) to (..., n + 1), and still normalised."""
+    return F.pad(log_belief + math.log1p(-hazard), (1, 0), value=math.log(hazard))
+
+
+def start(learner: Learner, n_streams: int, generator: torch.Generator) -> Hypotheses:
+    """Point 0 opens a task for certain."""
+    states = learner.prior(n_streams, generator)
+    return Hypotheses(states.new_zeros(n_streams, 1), states)
+
+
+def predict(learner: Learner, hypotheses: Hypotheses, x: Tensor) -> tuple[Hypotheses, Tensor]:
+    """Take in an input. Returns the hypotheses and their predictions (stream, run_length, ...)."""
+    guess = learner.predict(hypotheses.states, x)
+    return Hypotheses(condition(hypotheses.log_belief, guess.log_x), guess.states), guess.predictions
+
+
+def update(learner: Learner, hypotheses: Hypotheses, predictions: Tensor, x: Tensor, y: Tensor) -> Hypotheses:
+    """Take in the label."""
+    log_belief = condition(hypotheses.log_belief, learner.log_likelihood(predictions, y))
+    return Hypotheses(log_belief, learner.update(hypotheses.states, x, y))
+
+
+def advance(learner: Learner, hypotheses: Hypotheses, hazard: float, generator: torch.Generator) -> Hypotheses:
+    """Move to the next step. With a hazard of 0 no task ever opens, so one hypothesis conditions on everything."""
+    if hazard == 0:
+        return hypotheses
+    prior = learner.prior(len(hypotheses.states), generator)
+    return Hypotheses(age(hypotheses.log_belief, hazard), torch.cat([prior, hypotheses.states], 1))
+
+
+def run_filter(learner: Learner, x: Tensor, y: Tensor, hazard: float, generator: torch.Generator) -> Trace:
+    """Filter streams of inputs and labels (stream, t, ...), at a hazard above 0. It is differentiable throughout."""
+    if not 0 < hazard < 1:
+        raise ValueError(f"The hazard must lie between 0 and 1, not at {hazard}.")
+    hypotheses, steps = start(learner, len(x), generator), []
+    for t, (x_t, y_t) in enumerate(zip(x.unbind(1), y.unbind(1), strict=True)):
+        before, predictions = predict(learner, hypotheses, x_t)
+        after = update(learner, before, predictions, x_t, y_t)
+        hypotheses = advance(learner, after, hazard, generator)
+        missing = x.shape[1] - t - 1
+        beliefs = (F.pad(side.log_belief, (0, missing), value=-math.inf) for side in (before, after))
+        steps.append((F.pad(predictions, (0, 0) * (predictions.ndim - 2) + (0, missing)), *beliefs))
+    return Trace(*(torch.stack(field, 1) for field in zip(*steps, strict=True)))
+
+
+def beliefs(log_likelihoods: Tensor, hazard: float) -> tuple[Tensor, Tensor]:
+    """The belief's part of the filter alone, for a learner that can score all (t, run_length) pairs at once.
+
+    Takes log p(y_t | x_t, run_length) as (t, run_length), and returns a `Trace`'s `before` and `after` in that shape.
+    """
+    log_belief = torch.eye(len(log_likelihoods))[0].log().to(log_likelihoods)
+    before, after = [], []
+    for log_likelihood in log_likelihoods.unbind():
+        before.append(log_belief)
+        after.append(condition(log_belief, log_likelihood))
+        log_belief = age(after[-1][:-1], hazard)  # the entry that is dropped is -inf until the last step
+    return torch.stack(before), torch.stack(after)

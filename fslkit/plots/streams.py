@@ -1,0 +1,70 @@
+"""Pictures of streams, beliefs and bouncing balls."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import imageio_ffmpeg
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from fslkit.plots._style import COLOURS, panels
+
+
+def labelled_stream(values: Tensor, labels: Tensor, run_length: Tensor, ylabel: str) -> Figure:
+    """One number for each point of a stream (t,), coloured by its label, with a line at each switch."""
+    figure, (axes,) = panels(width=10, height=2.8)
+    for label, marker in enumerate("os"):
+        steps = (labels == label).nonzero()[:, 0]
+        axes.scatter(steps, values[steps], s=18, marker=marker, label=f"label {label}")
+    switches = (run_length == 0).nonzero()[1:, 0] - 0.5
+    axes.vlines(switches, 0, 1, transform=axes.get_xaxis_transform(), color="0.6", linewidth=1, label="hidden switch")
+    axes.set(xlabel="step", ylabel=ylabel)
+    axes.grid(False)
+    figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def belief(probabilities: Tensor, run_length: Tensor, longest: int = 25) -> Figure:
+    """The belief (t, run_length) as shading, under the true run lengths (t,)."""
+    figure, (axes,) = panels(width=10, height=3.2)
+    shading = axes.imshow(
+        probabilities[:, : longest + 1].T, origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1
+    )
+    axes.plot(run_length, ".", color=COLOURS[1], markersize=4, label="true run length (0 at a switch)")
+    axes.set(xlabel="step", ylabel="run length")
+    axes.grid(False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
+    figure.colorbar(shading, label="belief", pad=0.01)
+    return figure
+
+
+def paths(positions: Mapping[str, Tensor], n_given: int) -> Figure:
+    """A panel for each path of two balls (frame, 4), with the first `n_given` frames drawn heavily."""
+    figure, row = panels(len(positions), width=3.3, height=3.4, share_y=True)
+    for axes, (title, path) in zip(row, positions.items(), strict=True):
+        for ball, colour in zip(path.unflatten(1, (2, 2)).unbind(1), COLOURS, strict=False):
+            axes.plot(*ball.T, ".-", color=colour, linewidth=0.8, markersize=2.5)
+            axes.plot(*ball[:n_given].T, color=colour, linewidth=4)
+        axes.plot([0, 1, 1, 0, 0], [0, 0, 1, 1, 0], color="black", linewidth=1)
+        axes.set(title=title, xlim=(-0.15, 1.15), ylim=(1.15, -0.15), aspect="equal")
+        axes.set_axis_off()
+    return figure
+
+
+def balls_video(path: Tensor, radius: float, n_given: int, size: int = 256) -> bytes:
+    """An MP4 of two balls (frame, 4) at 25 frames a second. They are white while given, and orange afterwards."""
+    pixels = (torch.arange(size) + 0.5) / size
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch) / "video.mp4"
+        writer = imageio_ffmpeg.write_frames(str(file), (size, size), fps=25, ffmpeg_log_level="error")
+        writer.send(None)
+        for frame, balls in enumerate(path.unflatten(1, (2, 2))):
+            across, down = balls.T[..., None, None]
+            distance = (pixels - across) ** 2 + (pixels[:, None] - down) ** 2  # squared, (ball, row, column)
+            brightness = torch.exp(-((distance / radius**2) ** 4)).nan_to_num().sum(0).clamp(max=1)
+            colour = torch.tensor([255, 255, 255] if frame < n_given else [255, 180, 70])
+            writer.send((brightness[..., None] * colour).byte().numpy())
+        writer.close()
+        return file.read_bytes()
