@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ HOME = PACKAGE.parent if IN_CHECKOUT else PACKAGE
 NOTEBOOKS = HOME / "notebooks"
 WEIGHTS = HOME / "weights"
 RESULTS = HOME / "results"
+UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError)  # how torch.load meets a bad file
 
 
 def cache_folder() -> Path:

@@ -22,7 +22,7 @@ def load_glyphs(n_drawings: int = 20, n_glyphs: int = 480) -> Classes:
     fonts = [ImageFont.truetype(folder / name, 2 * SIZE) for name in FONTS]
     codes = set.intersection(*(set(FT2Font(str(folder / name)).get_charmap()) for name in FONTS))
     ink: list[np.ndarray] = []
-    names = []
+    names: list[str] = []
     for letter in map(chr, sorted(codes)[::3]):
         if unicodedata.category(letter) not in ("Ll", "Lo", "Lu") or unicodedata.decomposition(letter):
             continue

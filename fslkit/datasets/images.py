@@ -66,7 +66,7 @@ def decode(classes: ClassFiles, mode: str, size: int) -> Tensor:
             image = Image.open(io.BytesIO(content)).convert(mode)
         except OSError as error:
             raise ValueError(f"{name} is not a readable image. Replace it.") from error
-        return np.atleast_3d(image.resize((size, size), Image.Resampling.LANCZOS)).transpose(2, 0, 1)
+        return np.atleast_3d(np.asarray(image.resize((size, size), Image.Resampling.LANCZOS))).transpose(2, 0, 1)
 
     def compute() -> Tensor:
         return torch.from_numpy(np.array([[pixels(*file) for file in files.items()] for files in classes.values()]))

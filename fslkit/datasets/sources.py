@@ -4,6 +4,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
@@ -87,8 +88,9 @@ def fingerprint(*parts: Tensor | bytes | str) -> str:
 def cached(name: str, compute: Callable[[], Tensor]) -> Tensor:
     """Compute a tensor once. `name` must hold a fingerprint of everything that the tensor depends on."""
     path = _files.cache_folder() / "cache" / f"{name}.pt"
-    if not path.exists():
-        tensor = compute()
-        with _files.atomic(path) as draft:
-            torch.save(tensor, draft)
-    return torch.load(path, weights_only=True)
+    with suppress(*_files.UNREADABLE):
+        return torch.load(path, weights_only=True)
+    tensor = compute()
+    with _files.atomic(path) as draft:
+        torch.save(tensor, draft)
+    return tensor

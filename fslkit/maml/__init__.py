@@ -2,8 +2,8 @@
 
 from fslkit.maml.claims import claim
 from fslkit.maml.learner import MAML, ProtoMAML, Scores
-from fslkit.maml.outer import MetaGradient, evaluate
-from fslkit.maml.recipes import Recipe, build_model, prepare, preset, sampler
+from fslkit.maml.outer import MetaGradient, evaluate, evaluate_fresh
+from fslkit.maml.recipes import Recipe, build_model, prepare, preset, restore, sampler
 
 __all__ = [
     "MAML",
@@ -14,7 +14,9 @@ __all__ = [
     "build_model",
     "claim",
     "evaluate",
+    "evaluate_fresh",
     "prepare",
     "preset",
+    "restore",
     "sampler",
 ]

@@ -31,6 +31,8 @@ class MAML(nn.Module):
     learn_rates  learn one inner rate for each parameter tensor, starting from `inner_lr`
     inductive    normalise by the support set's statistics, so that queries cannot inform each other;
                  both modules are then called as `module(support_then_query, n_support)`
+
+    Batch norm layers lose their running statistics, in place, and always use the batch at hand.
     """
 
     def __init__(

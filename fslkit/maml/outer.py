@@ -1,7 +1,7 @@
 """The outer loop's two needs: the gradient of the query loss through adaptation, and scores without a gradient."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.func import functional_call, grad, vmap
 
-from fslkit.datasets.episodes import Episodes
+from fslkit.datasets.episodes import Episodes, EpisodeSampler
+from fslkit.maml._norms import PlainNorms
 from fslkit.maml.learner import MAML, Scores, Weights
 
 
@@ -73,6 +74,22 @@ def evaluate(model: MAML, episodes: Episodes, inner_steps: Sequence[int], chunk_
     return Scores(*torch.cat(scores, 1))
 
 
+def evaluate_fresh(
+    model: MAML,
+    sampler: EpisodeSampler,
+    n_episodes: int,
+    inner_steps: Sequence[int],
+    generator: torch.Generator,
+    chunk_size: int | None = None,
+    progress: Callable[[list[int]], Iterable[int]] = iter,
+) -> Scores:
+    """`evaluate` on newly drawn episodes, 32 at a time so that memory stays flat. The scores come back on the CPU."""
+    sizes = [min(32, n_episodes - start) for start in range(0, n_episodes, 32)]
+    batches = (sampler.sample(size, generator).to(model.log_rates.device) for size in progress(sizes))
+    parts = [evaluate(model, batch, inner_steps, chunk_size) for batch in batches]
+    return Scores(*(torch.cat(field).cpu() for field in zip(*parts, strict=True)))
+
+
 def _score(model: MAML, weights: Weights, chunk: Episodes, inner_steps: Sequence[int], n_way: int) -> Tensor:
     """The fields of `Scores` as (field, episode, len(inner_steps)). A lone episode needs no `vmap`."""
 
@@ -81,7 +98,8 @@ def _score(model: MAML, weights: Weights, chunk: Episodes, inner_steps: Sequence
 
     if len(chunk.support) == 1:
         return one(chunk.unbind()[0])[:, None]
-    return vmap(one, out_dims=1, randomness="different")(chunk)
+    with PlainNorms():
+        return vmap(one, out_dims=1, randomness="different")(chunk)
 
 
 def _chunks(episodes: Episodes, size: int | None) -> list[Episodes]:

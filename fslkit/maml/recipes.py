@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fslkit.datasets import drawings
 from fslkit.datasets.episodes import EpisodeSampler
@@ -110,6 +110,14 @@ def build_model(recipe: Recipe) -> MAML:
         learn_rates=recipe.learn_rates,
         inductive=recipe.inductive,
     )
+
+
+def restore(state: dict[str, Tensor], about: dict[str, Any]) -> tuple[MAML, Recipe]:
+    """The model and recipe of a weights file that `maml_omniglot` wrote: `restore(*load_weights(path))`."""
+    recipe = Recipe(**about["recipe"])
+    model = build_model(recipe)
+    model.load_state_dict(state)
+    return model, recipe
 
 
 def prepare(characters: Classes, recipe: Recipe) -> Splits:

@@ -42,6 +42,15 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
+def find_run(path: str, notebook: str) -> tuple[Path, dict[str, Any]]:
+    """The folder and record of a notebook's finished run, given that folder or the one above it."""
+    for folder in (Path(path).expanduser() / notebook, Path(path).expanduser()):
+        record = read_record(folder)
+        if record and record["notebook"] == notebook and record["finished"]:
+            return folder, record
+    raise FileNotFoundError(f"{Path(path).expanduser().resolve()} holds no finished run of {notebook}.")
+
+
 def write_record(folder: Path, record: dict[str, Any]) -> None:
     """Write run.json atomically."""
     _files.write_text(folder / "run.json", json.dumps({"format": FORMAT} | record, indent=1, ensure_ascii=False) + "\n")

@@ -17,7 +17,8 @@ def write(root: Path, errors: Mapping[str, str] | None = None) -> pd.DataFrame:
     errors = errors or {}
     records = {path.parent.name: layout.read_record(path.parent) for path in sorted(root.glob("*/run.json"))}
     finished = {name: record for name, record in records.items() if record and record["finished"]}
-    rows = [row for record in finished.values() for row in record["claims"].values()]
+    # Two notebooks may both score a shipped model. Names are unique, so the later one's row stands.
+    rows = list({name: row for record in finished.values() for name, row in record["claims"].items()}.values())
     table = pd.DataFrame(rows, columns=claims.COLUMNS)
     _files.write_text(root / "claims.csv", table.to_csv(index=False, float_format="%.6g"))
 

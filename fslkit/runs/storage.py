@@ -1,6 +1,5 @@
 """The stored formats of tensors: weights and checkpoints. Both carry a version, and load without running code."""
 
-import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +30,7 @@ def load(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
             content = torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError) as error:
+        except _files.UNREADABLE as error:
             raise ValueError(f"{path} is damaged, or holds more than tensors and plain data.") from error
     if not isinstance(content, dict) or "format" not in content:
         raise ValueError(f"{path} was not written by fslkit.")

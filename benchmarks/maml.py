@@ -1,0 +1,149 @@
+"""Time one second-order meta-update of the study's network: the kit, learn2learn, and the study's vmap form.
+
+    python benchmarks/maml.py [--rounds 5] [--threads 1] [--float32]
+
+Each form lives in a process of its own, so that its peak memory is its own. The forms take turns, one update at a
+time, so that a change in the machine's speed meets them all alike. All get the same episodes and the same allocator
+settings. The last line is JSON; each speedup there is the smaller of the two settings' median ratios.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from fslkit import maml
+from fslkit.datasets.episodes import EpisodeSampler
+from fslkit.datasets.images import Classes
+from fslkit.runs import machine
+
+SETTINGS = {"5w5s": maml.preset(n_way=5, n_shot=5), "20w1s": maml.preset(n_way=20, n_shot=1)}
+
+
+def plain_network(n_way):
+    """The study's network in stock layers."""
+    layers = []
+    for n_in, padding in [(1, 1), (64, 1), (64, 1), (64, 0)]:
+        layers += [nn.Conv2d(n_in, 64, 3, 2, padding), nn.BatchNorm2d(64, track_running_stats=False), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, n_way))
+
+
+def kit(recipe, device, bfloat16):
+    model = maml.build_model(recipe).to(device)
+    return model, maml.MetaGradient(model, recipe.inner_steps, bfloat16=bfloat16, compiled=True)
+
+
+def learn2learn(recipe, device):
+    from learn2learn.algorithms import MAML
+
+    model = MAML(plain_network(recipe.n_way).to(device), lr=recipe.inner_lr)
+
+    def backward(episodes):
+        for episode in episodes.unbind():
+            learner = model.clone()
+            for _ in range(recipe.inner_steps):
+                learner.adapt(F.cross_entropy(learner(episode.support), episode.support_labels))
+            F.cross_entropy(learner(episode.query), episode.query_labels).backward()
+
+    return model, backward
+
+
+def plain_vmap(recipe, device):
+    model = plain_network(recipe.n_way).to(device)
+
+    def loss(weights, images, labels):
+        return F.cross_entropy(functional_call(model, weights, images), labels)
+
+    def query_loss(episode):
+        weights = dict(model.named_parameters())
+        for _ in range(recipe.inner_steps):
+            gradients = grad(loss)(weights, episode.support, episode.support_labels)
+            weights = {name: weights[name] - recipe.inner_lr * gradients[name] for name in weights}
+        return loss(weights, episode.query, episode.query_labels)
+
+    return model, lambda episodes: vmap(query_loss)(episodes).sum().backward()
+
+
+def serve(build, recipe, device, threads, pipe):
+    """Answer each request with the seconds of one update, and this process's peak memory in GB."""
+    torch.set_num_threads(threads)
+    machine.keep_freed_memory()
+    generator = torch.Generator().manual_seed(0)
+    noise = Classes(torch.rand(50, 20, 1, 28, 28, generator=generator), tuple(map(str, range(50))), "noise")
+    sampler = EpisodeSampler(noise, recipe.n_way, recipe.n_shot, recipe.n_query)
+    model, backward = build(recipe, device)
+    optimiser = torch.optim.Adam(model.parameters())
+    while pipe.recv():
+        episodes = sampler.sample(recipe.n_episodes, generator).to(device)
+        started = time.perf_counter()
+        optimiser.zero_grad()
+        backward(episodes)
+        optimiser.step()
+        next(model.parameters()).sum().item()  # waits for a GPU
+        seconds = time.perf_counter() - started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        pipe.send((seconds, (torch.cuda.max_memory_allocated() if device.type == "cuda" else peak) / 1e9))
+
+
+def race(forms, recipe, device, threads, rounds):
+    """For each form: the first update's seconds, the later updates' seconds, and the peak memory."""
+    context, pipes, answers = multiprocessing.get_context("spawn"), {}, {name: [] for name in forms}
+    for name, build in forms.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=serve, args=(build, recipe, device, threads, theirs)).start()
+        theirs.close()
+    for _ in range(1 + rounds):
+        for name, pipe in pipes.items():
+            pipe.send(True)
+            answers[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(False)
+    return {
+        name: {"first": rows[0][0], "seconds": [seconds for seconds, _ in rows[1:]], "peak_gb": rows[-1][1]}
+        for name, rows in answers.items()
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5, help="timed updates of each form, after one to warm up")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--float32", action="store_true", help="keep the kit in float32 on bfloat16 hardware too")
+    options = parser.parse_args()
+    device = machine.choose_device()
+    bfloat16 = machine.has_bfloat16(device) and not options.float32
+    peers = {"learn2learn": learn2learn, "vmap": plain_vmap}
+    if not find_spec("learn2learn"):
+        print("learn2learn is not installed, so it is left out. `make learn2learn` builds it.")
+        del peers["learn2learn"]
+
+    results, ratios = {}, {peer: [] for peer in peers}
+    for setting, recipe in SETTINGS.items():
+        forms = {"kit": partial(kit, bfloat16=bfloat16), **peers}
+        results[setting] = race(forms, recipe, device, options.threads, options.rounds)
+        for name, result in results[setting].items():
+            each = [a / b for a, b in zip(result["seconds"], results[setting]["kit"]["seconds"], strict=True)]
+            ratios.get(name, []).append(statistics.median(each))
+            print(
+                f"{setting:6} {name:12} {statistics.median(result['seconds']):6.2f} s an update, "
+                f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f}) times the kit's; "
+                f"peak {result['peak_gb']:.2f} GB; first update, with any compiling, {result['first']:.1f} s",
+                flush=True,
+            )
+    speedup = {peer: round(min(values), 2) for peer, values in ratios.items()}
+    about = {"device": device.type, "threads": options.threads, "bfloat16": bfloat16}
+    print(json.dumps({"speedup": speedup, **about, "results": results}))
+
+
+if __name__ == "__main__":
+    main()

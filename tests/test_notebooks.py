@@ -1,0 +1,162 @@
+"""The notebooks, through the entry points that users call."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import imageio_ffmpeg
+import nbformat
+import numpy as np
+import pandas as pd
+import papermill
+import psutil
+import pytest
+import torch
+
+from fslkit import _files, cli
+from fslkit.runs import claims, parameters, storage
+
+NAMES = sorted(path.stem for path in _files.NOTEBOOKS.glob("*.ipynb"))
+FSLKIT = [sys.executable, "-m", "fslkit"]
+
+
+def check_folder(root, names):
+    table = pd.read_csv(root / "claims.csv")
+    assert list(table) == claims.COLUMNS and table.claim.is_unique
+    assert ((table.low <= table.measured) & (table.measured <= table.high)).all()
+    assert (table[table.claim.str.endswith("@smoke")].verdict == "not comparable").all()
+    page = (root / "report.html").read_text()
+    assert all(claim in page for claim in table.claim)
+    assert all(source.startswith("data:") for source in re.findall(r'src="(.{5})', page))
+    for name in names:
+        record = json.loads((root / name / "run.json").read_text())
+        assert record["finished"] and record["format"] == 1 and record["data"] and record["claims"]
+        assert set(parameters.defaults(_files.NOTEBOOKS / f"{name}.ipynb")) - set(record["settings"]) == {
+            "out",
+            "device",
+        }
+        assert len(pd.read_csv(root / name / "metrics.csv")) and list((root / name / "figures").glob("*.png"))
+        assert f'href="{name}/{name}.html"' in page
+        assert "widgets" not in nbformat.read(root / name / f"{name}.ipynb", 4).metadata
+    return table, page
+
+
+def test_every_notebook_runs_on_whatever_data_is_at_hand(tmp_path):
+    assert cli.main(["run", "--profile", "smoke", "--out", str(tmp_path / "a run")]) == 0
+    check_folder(tmp_path / "a run", NAMES)
+    folder = tmp_path / "a run" / "moca_bouncing_balls"
+    assert (folder / "moca_bouncing_balls.html").read_text().count("data:video/mp4") == 3
+    for name in ("truth", "moca", "baseline"):
+        about, *frames = imageio_ffmpeg.read_frames(str(folder / "videos" / f"{name}.mp4"))
+        assert about["codec"] == "h264" and len(frames) == 100 and frames[0] != frames[9]
+        assert np.frombuffer(frames[0], np.uint8).max() > 240
+
+
+def test_a_copy_without_data_or_network_runs_and_says_so(tmp_path):
+    for folder in ("fslkit", "notebooks", "weights", "results/maml"):
+        shutil.copytree(_files.HOME / folder, tmp_path / folder)
+    environment = os.environ | {"FSLKIT_DATA": "", "PYTHONPATH": str(tmp_path)}
+    subprocess.run([*FSLKIT, "run", "--profile", "smoke"], cwd=tmp_path, env=environment, check=True)
+    (root,) = (tmp_path / "results/runs").iterdir()
+    table, page = check_folder(root, NAMES)
+    assert table[table.verdict != "not comparable"].claim.tolist() == ["firth.geometric"]
+    for name in ("maml_omniglot", "firth_features"):
+        assert f"{name} ran on a stand-in" in page
+        assert "This run uses a stand-in" in (root / name / f"{name}.html").read_text()
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_metrics(tmp_path):
+    # Saving after every update lets the kill land in mid-run however fast the machine is.
+    startup = tmp_path / "ipython/profile_default/startup"
+    startup.mkdir(parents=True)
+    (startup / "save.py").write_text("import fslkit.runs.checkpoints as c; c.SECONDS_BETWEEN_SAVES = 0")
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    options = "run maml_omniglot --profile smoke -p n_epochs 3 -p epoch_length 10 -p n_query 1 -p cosine true --out"
+    broken, whole = tmp_path / "broken/maml_omniglot", tmp_path / "whole/maml_omniglot"
+
+    process = subprocess.Popen([*FSLKIT, *options.split(), broken.parent], env=environment)
+    while not (broken / "checkpoints/model.pt").exists():
+        assert process.poll() is None
+        time.sleep(0.01)
+    for kernel in psutil.Process(process.pid).children():
+        kernel.send_signal(signal.SIGKILL)
+    assert process.wait() == 1
+    assert 0 < storage.load(broken / "checkpoints/model.pt")["done"] < 30
+    assert "kernel died" in (broken.parent / "report.html").read_text()
+
+    for folder in (broken, whole):
+        assert cli.main([*options.split(), str(folder.parent)]) == 0
+    assert "resuming from the checkpoint" in (broken / "maml_omniglot.html").read_text()
+    states = (storage.load_weights(folder / "weights/model.pt").state for folder in (broken, whole))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+    for table in ("metrics", "history_train", "history_validation"):
+        assert (broken / f"{table}.csv").read_text() == (whole / f"{table}.csv").read_text()
+
+
+def test_one_failure_leaves_the_others_to_finish_on_this_interpreter(tmp_path, monkeypatch, capsys):
+    cells = {"a_fails": "raise ValueError('<on purpose>')", "b_works": "import sys; print(sys.executable)"}
+    for name, code in cells.items():
+        top = nbformat.v4.new_code_cell("profile = 'quick'\nout = None", metadata={"tags": ["parameters"]})
+        kernel = {"kernelspec": {"name": "python3", "language": "python", "display_name": "Python 3"}}
+        notebook = nbformat.v4.new_notebook(cells=[top, nbformat.v4.new_code_cell(code)], metadata=kernel)
+        nbformat.write(notebook, tmp_path / f"{name}.ipynb")
+    monkeypatch.setattr(_files, "NOTEBOOKS", tmp_path)
+    (tmp_path / "kernels/python3").mkdir(parents=True)
+    (tmp_path / "kernels/python3/kernel.json").write_text('{"argv": ["another-python"], "language": "python"}')
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    (tmp_path / "out/a_fails").mkdir(parents=True)
+    (tmp_path / "out/a_fails/a_fails.ipynb").write_text("an earlier success")
+
+    assert cli.main(["run", "--out", str(tmp_path / "out")]) == 1
+    printed = capsys.readouterr()
+    assert "ValueError: <on purpose>" in printed.err and sys.executable in printed.out
+    assert "&lt;on purpose&gt;" in (tmp_path / "out/report.html").read_text()
+    assert (tmp_path / "out/a_fails/a_fails.ipynb").read_text() == "an earlier success"
+    assert (tmp_path / "out/b_works/b_works.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "message"),
+    [
+        ("maml_omniglot", {"n_shots": 1}, "Did you mean 'n_shot'"),
+        ("maml_omniglot", {"n_shot": 25}, "n_shot=25 .* from 1 to 19"),
+        ("moca_classification", {"hazard": 1.5}, "hazard=1.5 .* below 1"),
+    ],
+)
+def test_plain_papermill_is_checked_before_any_work(name, values, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    with pytest.raises(papermill.PapermillExecutionError, match=message):
+        papermill.execute_notebook(_files.NOTEBOOKS / f"{name}.ipynb", None, values | {"out": str(tmp_path / "out")})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("maml_omniglo", "Did you mean 'maml_omniglot'"), ("-p hazzard 0.1", "Did you mean 'hazard'")],
+)
+def test_the_command_refuses_unknown_names_at_once(words, message, tmp_path, capsys):
+    assert cli.main(["run", *words.split(), "--out", str(tmp_path / "out")]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_papermill_lists_every_parameter_with_its_help(name):
+    notebook = nbformat.read(_files.NOTEBOOKS / f"{name}.ipynb", 4)
+    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+    assigned = {}
+    exec(cell.source, {}, assigned)
+    assert cell.source.startswith("# Parameters\n") and notebook.metadata.kernelspec.name == "python3"
+    assert parameters.defaults(_files.NOTEBOOKS / f"{name}.ipynb") == assigned
+    assert all(about["help"] for about in papermill.inspect_notebook(str(_files.NOTEBOOKS / f"{name}.ipynb")).values())
+
+
+def test_help_needs_no_torch():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", *FSLKIT[1:], "run", "--help"], capture_output=True, text=True
+    )
+    assert "maml_omniglot" in result.stdout and "torch" not in result.stderr
