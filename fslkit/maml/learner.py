@@ -68,7 +68,7 @@ class MAML(nn.Module):
 
         def support_loss(weights: Weights) -> tuple[Tensor, Tensor]:
             logits = self._logits(weights, support)
-            return F.cross_entropy(logits, labels), logits
+            return self._inner_loss(logits, labels), logits
 
         weights = self._initial_weights(support, labels, n_way)
         if 0 in inner_steps:
@@ -81,6 +81,9 @@ class MAML(nn.Module):
             weights = {name: weights[name] - rates[name] * gradients[name] for name in weights}
             if step in inner_steps:
                 yield support_logits, self._logits(weights, support, query)
+
+    def _inner_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
 
     def _n_rates(self) -> int:
         return len(self.adapted)
@@ -110,11 +113,18 @@ class ProtoMAML(MAML):
 
     `network` returns features, and a logit is a learned temperature times the cosine between a feature and a row of
     the head. The head has no meta-learned weights, so one model serves any number of ways and shots.
+
+    The inner loss has a lower temperature of its own. At the query's, prototypes fit their support set so well that
+    its gradient vanishes, and the inner loop would do nothing.
     """
 
     def __init__(self, network: nn.Module, inner_lr: float, **options: "nn.Module | bool | None"):
         super().__init__(network, inner_lr, **options)  # type: ignore[arg-type]
         self.log_temperature = nn.Parameter(torch.tensor(10.0).log())
+        self.log_inner_temperature = nn.Parameter(torch.tensor(5.0).log())
+
+    def _inner_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits * (self.log_inner_temperature - self.log_temperature).exp(), labels)
 
     def _n_rates(self) -> int:
         return super()._n_rates() + 1

@@ -90,7 +90,7 @@ _BEST = Recipe(
     outer_lr=3e-3,
     cosine=True,
     n_episodes=2,
-    n_epochs=20,
+    n_epochs=12,
     epoch_length=500,
     n_validation=48,
 )
