@@ -10,6 +10,7 @@ from torch import nn
 from fslkit import maml
 from fslkit.datasets.episodes import EpisodeSampler, TaskSetSampler
 from fslkit.datasets.images import Classes
+from fslkit.maml._convolutions import QuickConvolutions
 from fslkit.maml.networks import Block, Network
 
 
@@ -170,10 +171,28 @@ def test_bfloat16_keeps_the_gradients_direction(generator):
     assert F.cosine_similarity(rough, exact, 0) > 0.98 and not torch.equal(rough, exact)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("size", "stride", "padding"), [(7, 2, 1), (6, 2, 1), (5, 1, 1), (6, 2, 0), (4, 2, 0)])
+def test_quick_convolutions_have_torchs_first_and_second_derivatives(dtype, size, stride, padding):
+    # Small whole numbers keep bfloat16 nearly exact.
+    inputs = [torch.randint(-1, 2, shape).to(dtype).requires_grad_() for shape in [(2, 3, size, size), (4, 3, 3, 3)]]
+
+    def derivatives():
+        maps = F.conv2d(*inputs, stride=stride, padding=padding)
+        first = torch.autograd.grad(maps.square().sum(), inputs, create_graph=True)
+        return maps, *first, *torch.autograd.grad(sum(part.square().sum() for part in first), inputs)
+
+    with QuickConvolutions():
+        found = derivatives()
+    assert "Convolution" not in found[0].grad_fn.name()
+    for ours, theirs in zip(found, derivatives(), strict=True):
+        assert (ours - theirs).norm() <= (0.02 if dtype == torch.bfloat16 else 1e-12) * theirs.norm()
+
+
 @pytest.mark.filterwarnings("error:Compiling failed")
 @pytest.mark.parametrize("chunk_size", [1, 2])
 def test_compiled_gradient_equals_the_eager_one_on_new_weights_and_episodes(chunk_size, generator):
-    model = maml.MAML(Network(Block(1, 2), nn.Flatten(), nn.Linear(32, 3)), 0.1)
+    model = maml.MAML(Network(Block(1, 2), Block(2, 2), nn.Flatten(), nn.Linear(8, 3)), 0.1)
     compiled = maml.MetaGradient(model, 1, chunk_size, compiled=True)
     compiled(episodes(generator, dtype=torch.float32))
     torch.optim.SGD(model.parameters(), 0.1).step()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.func import functional_call, grad, vmap
 
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
+from fslkit.maml._convolutions import QuickConvolutions
 from fslkit.maml._norms import PlainNorms
 from fslkit.maml.learner import MAML, Scores, Weights
 
@@ -62,7 +64,9 @@ class MetaGradient:
     def _program(self, weights: Weights, chunk: Episodes, n_way: int) -> Callable[..., Any]:
         key = (n_way, *(part.shape for part in chunk))
         if self.compiled and key not in self._programs:
-            self._programs[key] = _compile(lambda *inputs: self._gradient(n_way, *inputs), weights, *chunk)
+            looped_on_cpu = len(chunk.support) == 1 and chunk.support.is_cpu
+            context = QuickConvolutions() if looped_on_cpu else nullcontext()
+            self._programs[key] = _compile(lambda *inputs: self._gradient(n_way, *inputs), context, weights, *chunk)
         return self._programs.get(key, partial(self._gradient, n_way))
 
 
@@ -107,12 +111,16 @@ def _chunks(episodes: Episodes, size: int | None) -> list[Episodes]:
     return [Episodes(*parts) for parts in zip(*(part.split(size) for part in episodes), strict=True)]
 
 
-def _compile(function: Callable[..., Any], *inputs: Any) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any], context: AbstractContextManager, *inputs: Any) -> Callable[..., Any]:
     """torch.compile cannot differentiate twice, so first trace both derivatives into one graph of plain operations."""
     from torch._dynamo.exc import TorchDynamoException
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    traced = make_fx(function)(*inputs)
+    def in_context(*inputs: Any) -> Any:
+        with context:
+            return function(*inputs)
+
+    traced = make_fx(in_context)(*inputs)
     traced.graph.eliminate_dead_code()
     traced.recompile()
     try:

@@ -1,0 +1,82 @@
+"""Convolutions whose second derivatives are quick on a CPU, for use while an episode is traced.
+
+A convolution ties three tensors together: images, filters and output maps. Each gradient is a bilinear function of
+the other two, so the three functions here are each other's derivatives, to any order. torch's own second derivative
+instead runs dilated convolutions over swapped axes, which take about three times as long.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class QuickConvolutions(TorchFunctionMode):
+    """Inside this context, calls of the form `conv2d(images, filters, stride=s, padding=p)` take this module's path."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if func is not F.conv2d or len(args) != 2 or options.keys() != {"stride", "padding"}:
+            return func(*args, **options)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else args[0].dtype
+        images, filters = (part.to(dtype) for part in args)
+        stride, padding, size = options["stride"], options["padding"], filters.shape[-1]
+        if not (isinstance(stride, int) and isinstance(padding, int) and filters.shape[-2] == size):
+            return func(*args, **options)
+        if padding == 0 and max(images.shape[-2:]) < size + stride:  # one output position: a plain product
+            corner = images[..., :size, :size]
+            return (corner.movedim(1, 3).flatten(1) @ filters.movedim(1, 3).flatten(1).T)[..., None, None]
+        return _Maps.apply(images, filters, (images.detach(), filters.shape, stride, padding))
+
+
+class _Bilinear(torch.autograd.Function):
+    """A function of two tensors and a geometry: images (for their layout), the filters' shape, stride, padding."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        *tensors, ctx.geometry = inputs
+        ctx.save_for_backward(*tensors)
+
+
+class _Maps(_Bilinear):
+    @staticmethod
+    def forward(images: Tensor, filters: Tensor, geometry: tuple) -> Tensor:
+        return F.conv2d(images, filters, None, *geometry[2:])
+
+    @staticmethod
+    def backward(ctx: Any, maps: Tensor) -> tuple:
+        images, filters = ctx.saved_tensors
+        return _Images.apply(maps, filters, ctx.geometry), _Filters.apply(maps, images, ctx.geometry), None
+
+
+class _Images(_Bilinear):
+    @staticmethod
+    def forward(maps: Tensor, filters: Tensor, geometry: tuple) -> Tensor:
+        like, _, stride, padding = geometry
+        options = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1, [True, False, False]
+        return torch.ops.aten.convolution_backward(maps, like, filters, None, *options)[0]
+
+    @staticmethod
+    def backward(ctx: Any, images: Tensor) -> tuple:
+        maps, filters = ctx.saved_tensors
+        return _Maps.apply(images, filters, ctx.geometry), _Filters.apply(maps, images, ctx.geometry), None
+
+
+class _Filters(_Bilinear):
+    @staticmethod
+    def forward(maps: Tensor, images: Tensor, geometry: tuple) -> Tensor:
+        _, shape, stride, padding = geometry
+        if maps.dtype != torch.bfloat16:
+            return torch.nn.grad.conv2d_weight(images, shape, maps, stride, padding)
+        padded = F.pad(images.movedim(1, 3), (0, 0, *[padding] * 4))  # in bfloat16 one product over patches is quicker
+        patches = padded.unfold(1, shape[2], stride).unfold(2, shape[3], stride).movedim(3, 5)
+        product = maps.movedim(1, 3).flatten(0, 2).T @ patches.flatten(3).flatten(0, 2)
+        return product.unflatten(1, patches.shape[3:]).movedim(3, 1)
+
+    @staticmethod
+    def backward(ctx: Any, filters: Tensor) -> tuple:
+        maps, images = ctx.saved_tensors
+        return _Maps.apply(images, filters, ctx.geometry), _Images.apply(maps, filters, ctx.geometry), None
