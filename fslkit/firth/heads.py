@@ -25,6 +25,7 @@ class Head:
     dampening: float = 0.0
     weight_decay: float = 0.0
     scale: float = 2.0
+    zero_start: bool = False  # of the linear head, in place of the authors' random start
 
 
 LINEAR = Head(cosine=False, n_epochs=400, batch_size=10, lr=0.005)
@@ -60,7 +61,8 @@ def initial_weights(head: Head, n_episodes: int, n_way: int, n_features: int, ge
     uniform = 2 * torch.rand(n_episodes, n_way, n_features, generator=generator) - 1
     if head.cosine:
         return uniform / math.sqrt(n_features)
-    return F.pad(uniform * math.sqrt(6 / (n_features + n_way)), (0, 1))
+    bound = 0 if head.zero_start else math.sqrt(6 / (n_features + n_way))
+    return F.pad(uniform * bound, (0, 1))
 
 
 def fit(head: Head, x: Tensor, labels: Tensor, start: Tensor, orders: Tensor, penalties: Sequence[Penalty]) -> Tensor:

@@ -51,7 +51,9 @@ def estimates_against(
     return figure
 
 
-def estimates_by_name(table: pd.DataFrame, name: str, xlabel: str, panel: str | None = None, digits: int = 1) -> Figure:
+def estimates_by_name(
+    table: pd.DataFrame, name: str, xlabel: str, panel: str | None = None, digits: int = 1, same_scale: bool = False
+) -> Figure:
     """A row with a dot, its interval and its value for each entry of the column `name`."""
     groups = list(table.groupby(panel, sort=False)) if panel else [("", table)]
     names = list(table[name].unique())
@@ -66,6 +68,9 @@ def estimates_by_name(table: pd.DataFrame, name: str, xlabel: str, panel: str | 
         axes.set(title=title, ylim=(len(names) - 0.5, -0.8))
         axes.set_yticks(range(len(names)), names)
         axes.margins(x=0.15)
+        if same_scale and axes is not row[0]:
+            axes.sharex(row[0])
+            axes.autoscale(axis="x")
     figure.supxlabel(xlabel, size="medium")
     return figure
 
