@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributions import Normal
+from torch import nn
 
 from fslkit import moca
 from fslkit.datasets import streams
@@ -16,40 +16,21 @@ def seeded():
     return torch.Generator().manual_seed(0)
 
 
-class Mean:
-    """Bayesian estimation of a constant: a state is its precision-weighted sum, and its count."""
-
-    def prior(self, n_streams, generator):
-        return torch.tensor([0.0, 1.0]).double().expand(n_streams, 1, 2)
-
-    def predict(self, states, x):
-        total, count = states.unbind(-1)
-        return moca.Guess(torch.stack([total / count, (0.25 * (1 + 1 / count)).sqrt()], -1), states)
-
-    def log_likelihood(self, predictions, y):
-        return Normal(*predictions.unbind(-1)).log_prob(y[:, None])
-
-    def update(self, states, x, y):
-        return states + torch.stack([y, torch.ones_like(y)], -1)[:, None]
+def alpaca():
+    """With inputs of 1, this estimates a constant."""
+    return moca.ALPaCA(nn.Identity(), 1, noise=0.25).double()
 
 
-class Clusters:
-    """Two Gaussian classes with a model of x: a state is each class's weighted sum, precision and count."""
+def pcoc():
+    learner = moca.PCOC(nn.Identity(), 1, n_way=2, noise=0.25, count=1).double()
+    learner.q.data = torch.tensor([[-1.0], [1.0]]).double()
+    return learner
 
-    def prior(self, n_streams, generator):
-        return torch.tensor([-1.0, 1, 1, 1, 1, 1]).double().expand(n_streams, 1, 6)
 
-    def predict(self, states, x):
-        total, precision, count = states.chunk(3, -1)
-        density = Normal(total / precision, (1 / precision + 0.25).sqrt()).log_prob(x[:, None, None])
-        joint = (count / count.sum(-1, keepdim=True)).log() + density
-        return moca.Guess(joint.log_softmax(-1), states, joint.logsumexp(-1))
-
-    log_likelihood = moca.CNP.log_likelihood
-
-    def update(self, states, x, y):
-        member = torch.eye(2).double()[y]
-        return states + torch.cat([4 * x[:, None] * member, 4 * member, member], -1)[:, None]
+def randomised(learner):
+    for weight in learner.parameters():
+        nn.init.normal_(weight)
+    return learner.double()
 
 
 def frozen(learner):
@@ -91,14 +72,14 @@ def enumerate_segmentations(learner, x, y, hazard):
     return -math.log(with_label.sum() / without_label), with_label / with_label.sum()
 
 
-@pytest.mark.parametrize("kind", ["mean", "clusters", "cnp", "lstm"])
+@pytest.mark.parametrize("kind", ["alpaca", "pcoc", "cnp", "lstm"])
 @given(n=st.integers(1, 7), hazard=st.floats(0.001, 0.999), seed=st.integers(0, 1000))
 def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, seed):
     torch.manual_seed(seed)
-    numbers, labels, vectors = torch.randn(1, n).double(), torch.randint(2, (1, n)), torch.randn(2, 1, n, 4).double()
+    labels, vectors = torch.randint(2, (1, n)), torch.randn(2, 1, n, 4).double()
     learner, x, y = {
-        "mean": (Mean(), numbers, numbers),
-        "clusters": (Clusters(), numbers, labels),
+        "alpaca": (randomised(moca.ALPaCA(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), 3, 4, noise=2)), *vectors),
+        "pcoc": (randomised(moca.PCOC(nn.Linear(4, 2), 2, n_way=2, noise=2, count=1)), vectors[0], labels),
         "cnp": (frozen(moca.CNP(4)), 10 * vectors[0], labels),
         "lstm": (frozen(moca.LSTMLearner()), *vectors),
     }[kind]
@@ -113,14 +94,14 @@ def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, see
     ("learner", "x", "y", "expected_losses", "expected_belief"),
     [
         (
-            Mean(),
-            [0.0] * 4,
-            [1, 1.2, -1, -0.8],
+            alpaca(),
+            [1.0] * 4,
+            [[1], [1.2], [-1], [-0.8]],
             [1.572365, 1.144334, 3.570546, 0.819268],
             [0.067496, 0.870210, 0.013172, 0.049122],
         ),
         (
-            Clusters(),
+            pcoc(),
             [-1, 1.5, 2, 1.8],
             [0, 1, 0, 0],
             [0.183901, 0.015877, 5.390358, 0.481512],
@@ -129,10 +110,58 @@ def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, see
     ],
 )
 def test_worked_values(learner, x, y, expected_losses, expected_belief):
-    x, y = torch.tensor([x]), torch.tensor([y])
+    x, y = torch.tensor([x]).double()[..., None], torch.tensor([y])
     trace = moca.run_filter(learner, x, y, 0.1, seeded())
     assert losses(learner, trace, y)[0].tolist() == pytest.approx(expected_losses, abs=2e-6)
     assert trace.after[0, -1].exp().tolist() == pytest.approx(expected_belief, abs=2e-6)
+
+
+def test_alpacas_rank_one_updates_equal_the_batch_posterior():
+    learner = randomised(moca.ALPaCA(nn.Identity(), 3, 2))
+    x, y, states = torch.randn(21, 3).double(), torch.randn(20, 2).double(), learner.prior(1, None)
+    for row in range(20):
+        states = learner.update(states, x[None, row], y[None, row])
+    c = torch.linalg.inv(torch.linalg.inv(learner.root @ learner.root.T) + x[:20].T @ x[:20])
+    mean, variance = learner.predict(states, x[None, 20]).predictions[0, 0].T
+    torch.testing.assert_close(mean, x[20] @ c @ (learner.q + x[:20].T @ y))
+    torch.testing.assert_close(variance, (0.05 * (1 + x[20] @ c @ x[20])).expand(2))
+
+
+def level_shifts(n, hazard=0.1):
+    tasks = (torch.rand(n) < hazard).cumsum(0)
+    return torch.ones(1, n, 1).double(), (torch.randn(n + 1)[tasks] + 0.5 * torch.randn(n)).double().view(1, n, 1)
+
+
+def test_the_hazard_can_be_learned():
+    learner, (x, y) = alpaca(), level_shifts(12)
+
+    def loss(hazard):
+        return losses(learner, moca.run_filter(learner, x, y, hazard, seeded()), y).sum()
+
+    hazard = torch.tensor(0.2, dtype=torch.float64, requires_grad=True)
+    (gradient,) = torch.autograd.grad(loss(hazard), hazard)
+    assert gradient.item() == pytest.approx((loss(0.2 + 1e-6) - loss(0.2 - 1e-6)).item() / 2e-6, rel=1e-5)
+
+
+@pytest.mark.parametrize(("n_hypotheses", "tolerance"), [(150, 1e-12), (20, 0.01)])
+def test_online_filter_follows_the_exact_one(n_hypotheses, tolerance):
+    learner, (x, y) = alpaca(), level_shifts(150)
+    trace, online, found = moca.run_filter(learner, x, y, 0.1, seeded()), moca.Online(learner, 0.1, n_hypotheses), []
+    for x_t, y_t in zip(x[0], y[0], strict=True):
+        weights, predictions = online.predict(x_t)
+        assert len(weights) <= n_hypotheses and not predictions.requires_grad
+        chance = weights @ learner.log_likelihood(predictions[None], y_t[None])[0].exp()
+        found.append([-chance.log(), online.update(x_t, y_t)])
+    exact = torch.stack([losses(learner, trace, y)[0], trace.after[0, :, 0].exp()], 1)
+    assert ((torch.tensor(found, dtype=torch.float64) - exact).abs().mean(0) < tolerance).all()
+
+
+def test_a_missing_label_moves_the_belief_but_no_state():
+    online, one = moca.Online(alpaca(), 0.25), torch.ones(1).double()
+    online.update(one, 3 * one)
+    assert online.update(one, None) == pytest.approx(0.25)
+    weights, predictions = online.predict(one)
+    assert (weights @ predictions[:, 0, 0]).item() == pytest.approx(0.75**2 * 1.5)
 
 
 def test_belief_stays_normalised_under_extreme_likelihoods():

@@ -56,8 +56,10 @@ def condition(log_belief: Tensor, log_likelihood: Tensor | float) -> Tensor:
     return (log_belief + log_likelihood).log_softmax(-1)
 
 
-def age(log_belief: Tensor, hazard: float) -> Tensor:
+def age(log_belief: Tensor, hazard: float | Tensor) -> Tensor:
     """Every run grows by one point, or a new one starts. (..., n) to (..., n + 1), and still normalised."""
+    if isinstance(hazard, Tensor):
+        return torch.cat([hazard.log().expand_as(log_belief[..., :1]), log_belief + torch.log1p(-hazard)], -1)
     return F.pad(log_belief + math.log1p(-hazard), (1, 0), value=math.log(hazard))
 
 
@@ -79,7 +81,7 @@ def update(learner: Learner, hypotheses: Hypotheses, predictions: Tensor, x: Ten
     return Hypotheses(log_belief, learner.update(hypotheses.states, x, y))
 
 
-def advance(learner: Learner, hypotheses: Hypotheses, hazard: float, generator: torch.Generator) -> Hypotheses:
+def advance(learner: Learner, hypotheses: Hypotheses, hazard: float | Tensor, generator: torch.Generator) -> Hypotheses:
     """Move to the next step. With a hazard of 0 no task ever opens, so one hypothesis conditions on everything."""
     if hazard == 0:
         return hypotheses
@@ -87,8 +89,11 @@ def advance(learner: Learner, hypotheses: Hypotheses, hazard: float, generator: 
     return Hypotheses(age(hypotheses.log_belief, hazard), torch.cat([prior, hypotheses.states], 1))
 
 
-def run_filter(learner: Learner, x: Tensor, y: Tensor, hazard: float, generator: torch.Generator) -> Trace:
-    """Filter streams of inputs and labels (stream, t, ...), at a hazard above 0. It is differentiable throughout."""
+def run_filter(learner: Learner, x: Tensor, y: Tensor, hazard: float | Tensor, generator: torch.Generator) -> Trace:
+    """Filter streams of inputs and labels (stream, t, ...), at a hazard above 0.
+
+    It is differentiable throughout. To learn the hazard, pass the sigmoid of a parameter.
+    """
     if not 0 < hazard < 1:
         raise ValueError(f"The hazard must lie between 0 and 1, not at {hazard}.")
     hypotheses, steps = start(learner, len(x), generator), []
