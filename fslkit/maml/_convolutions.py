@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 
@@ -70,7 +71,7 @@ class _Filters(_Bilinear):
     def forward(maps: Tensor, images: Tensor, geometry: tuple) -> Tensor:
         _, shape, stride, padding = geometry
         if maps.dtype != torch.bfloat16:
-            return torch.nn.grad.conv2d_weight(images, shape, maps, stride, padding)
+            return conv2d_weight(images, shape, maps, stride, padding)
         padded = F.pad(images.movedim(1, 3), (0, 0, *[padding] * 4))  # in bfloat16 one product over patches is quicker
         patches = padded.unfold(1, shape[2], stride).unfold(2, shape[3], stride).movedim(3, 5)
         product = maps.movedim(1, 3).flatten(0, 2).T @ patches.flatten(3).flatten(0, 2)

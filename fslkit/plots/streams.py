@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import imageio_ffmpeg
+import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS, panels
+from fslkit.plots._style import COLOURS, panels, styled
 
 
 def labelled_stream(values: Tensor, labels: Tensor, run_length: Tensor, ylabel: str) -> Figure:
@@ -37,6 +38,31 @@ def belief(probabilities: Tensor, run_length: Tensor, longest: int = 25) -> Figu
     axes.grid(False)
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), frameon=False)
     figure.colorbar(shading, label="belief", pad=0.01)
+    return figure
+
+
+def predictions(result: pd.DataFrame, truth: pd.Series, name: str, switches: list[int]) -> Figure:
+    """A table's target beside its predictions, above the chance of a switch at each row."""
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    top, bottom = map(styled, figure.subplots(2, sharex=True, height_ratios=[3, 1]))
+    if "low" in result:
+        top.plot(truth, ".", color="0.35", markersize=3, label="target")
+        top.plot(result.prediction, linewidth=1, label="prediction")
+        top.set_ylim(top.get_ylim())  # the first intervals can be far wider than the data
+        top.fill_between(result.index, result.low, result.high, alpha=0.25, linewidth=0, label="95% interval")
+    else:
+        codes, labels = truth.factorize(sort=True)
+        for label, chosen in {"predicted": truth == result.prediction, "missed": truth != result.prediction}.items():
+            rows = truth.index[chosen & truth.notna()]
+            top.plot(rows, codes[rows], "|", markersize=10 if label == "predicted" else 20, label=label)
+        top.set_yticks(range(len(labels)), [label[:30] for label in labels], parse_math=False)
+        top.set_ylim(-0.5, len(labels) - 0.5)
+    full_height = top.get_xaxis_transform()
+    top.vlines(switches, 0, 1, "black", "--", label="switch, in hindsight", linewidth=1, transform=full_height)
+    top.set_ylabel(name[:60], parse_math=False)
+    bottom.plot(result.switch_probability, color=COLOURS[2], linewidth=1)
+    bottom.set(xlabel="row", ylabel="switch\nprobability", ylim=(-0.05, 1.05))
+    figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 

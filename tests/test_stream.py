@@ -1,0 +1,175 @@
+"""`fslkit stream`, on tables as users save them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+from fslkit import cli
+from fslkit.datasets import tables
+from fslkit.moca import _untrained
+from fslkit.plots import streams
+
+
+@pytest.fixture
+def stream(tmp_path, monkeypatch):
+    """Runs the command on a table or on text. Returns its output file, or None if it refuses."""
+
+    def run(table, *options, target="y", plot=False):
+        content = table.to_csv(index=False) if isinstance(table, pd.DataFrame) else table
+        (tmp_path / "in.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+        out = tmp_path / "out.csv"
+        out.unlink(missing_ok=True)
+        with monkeypatch.context() as patch:
+            if not plot:  # drawing takes most of the time
+                patch.setattr(streams.Figure, "savefig", lambda self, path, dpi: path.touch())
+            code = cli.main(["stream", str(tmp_path / "in.csv"), "--target", target, "--out", str(out), *options])
+        assert (code, out.exists()) in [(0, True), (2, False)]
+        return pd.read_csv(out) if code == 0 else None
+
+    return run
+
+
+def lines(n=120):
+    """The slope and the level change half way."""
+    random = np.random.default_rng(0)
+    x, late = random.normal(size=n).round(2), np.arange(n) >= n // 2
+    return pd.DataFrame({"x": x, "y": (np.where(late, 6 - 2 * x, x) + 0.2 * random.normal(size=n)).round(2)})
+
+
+def clusters(n=120):
+    """The two labels trade places half way."""
+    random = np.random.default_rng(0)
+    side = random.integers(2, size=n)
+    labels = np.array(["cat", "dog"])[side ^ (np.arange(n) >= n // 2)]
+    return pd.DataFrame({"x": (6 * side + random.normal(size=n)).round(2), "y": labels})
+
+
+def test_regression_finds_the_switch_and_covers_the_target(stream, tmp_path, capsys):
+    table = lines()
+    result = stream(table, plot=True)
+    assert list(result) == ["row", "prediction", "low", "high", "switch_probability", "run_length"]
+    assert result.row[result.switch_probability > 0.5].tolist() == [60]
+    assert (result.prediction - table.y).abs().median() < 0.2
+    assert 0.9 < table.y.between(result.low, result.high)[5:].mean() < 1 and (result.high - result.low).median() < 1.2
+    assert "Regression of 'y'" in capsys.readouterr().out and (tmp_path / "out.png").stat().st_size
+
+
+def test_classification_finds_the_switch(stream, capsys):
+    table = clusters()
+    result = stream(table, plot=True)
+    assert (result.prediction == table.y).mean() > 0.94 and result.switch_probability.idxmax() == 60
+    assert "Classification of 'y'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_whole_numbers_without_features_give_level_shifts(stream, noise, capsys):
+    y = np.repeat([100, 130, 90], 30) + noise * np.random.default_rng(0).integers(-2, 3, 90)
+    result = stream(pd.DataFrame({"day": pd.date_range("2024-01-01", periods=90), "note": "fine", "y": y}))
+    assert result.row[result.switch_probability > 0.5].tolist() == [30, 60]
+    assert "at rows: 30, 60." in capsys.readouterr().out and result.run_length[89] == 29
+    assert result.prediction[[29, 59, 89]].tolist() == pytest.approx([100, 130, 90], abs=1)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (1, 1e8)])
+def test_scale_and_offset_change_nothing(stream, scale, offset):
+    plain, moved = stream(lines(40)), stream(lines(40) * scale + offset)
+    np.testing.assert_allclose((moved.prediction - offset) / scale, plain.prediction, atol=1e-4)
+    np.testing.assert_allclose(moved.switch_probability, plain.switch_probability, atol=1e-4)
+    table = clusters(40).assign(constant=3.0)
+    moved = stream(table.assign(x=table.x * scale + offset, constant=0.0))
+    pd.testing.assert_frame_equal(moved, stream(table.drop(columns="constant")), atol=1e-4)
+
+
+@pytest.mark.parametrize(("table", "other"), [(lines(40), 1e4), (clusters(40), "bird")])
+def test_no_row_depends_on_its_own_target_or_a_later_row(stream, table, other):
+    changed = table.copy()
+    changed.loc[25:, "y"], changed.loc[26:, "x"] = other, 1e3
+    first, second = stream(table), stream(changed)
+    pd.testing.assert_frame_equal(first[:25], second[:25])
+    pd.testing.assert_series_equal(first.iloc[25, :-2], second.iloc[25, :-2])
+    assert first.switch_probability[25] != second.switch_probability[25]
+
+
+@pytest.mark.parametrize("table", [lines(40), lines(40)[["y"]], clusters(40)])
+def test_a_missing_target_is_predicted_and_not_learned_from(stream, table):
+    holed = table.copy()
+    holed.loc[[0, 15], "y"] = None
+    result = stream(holed)
+    assert len(result) == 40 and result.prediction[2:].notna().all() and result.switch_probability[15] < 0.5
+    assert result.prediction[15] == stream(holed.assign(y=holed.y.bfill().mask(holed.index == 0))).prediction[15]
+
+
+def test_untrained_regression_equals_the_textbook_posterior():
+    rows, noise = torch.randn(9, 3).double(), 0.7
+    learner = _untrained.Regression(torch.zeros(3).double(), torch.ones(3).double(), noise)
+    states, total = learner.prior(1, None), 0.0
+    for row in rows[:, None]:
+        total += learner.log_likelihood(learner.predict(states, row[:, :2]).predictions, row[:, 2]).item()
+        states = learner.update(states, row[:, :2], row[:, 2])
+    x = rows[:, :2].numpy()
+    marginal = stats.multivariate_t(shape=4 + x @ x.T + noise**2 * np.eye(9), df=_untrained.PRIOR_ROWS)
+    assert total == pytest.approx(marginal.logpdf(rows[:, 2].numpy()))
+
+
+SAVED = {
+    "semicolons and decimal commas": lambda table: table.to_csv(index=False, sep=";", decimal=","),
+    "quoted decimal commas": lambda table: table.to_csv(index=False, decimal=","),
+    "tabs": lambda table: table.to_csv(index=False, sep="\t"),
+    "byte order mark and CRLF": lambda table: "\ufeff" + table.to_csv(index=False, lineterminator="\r\n"),
+    "title rows": lambda table: "y,\nExported, at last, today\n\n" + table.to_csv(index=False),
+    "empty rows": lambda table: table.to_csv(index=False).replace("\n", "\n,\n\n"),
+    "row numbers": lambda table: table.to_csv(),
+    "spaces": lambda table: table.to_csv(index=False).replace(",", " , "),
+    "joined files": lambda table: table[:5].to_csv(index=False) + table[5:].to_csv(index=False),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_table_as_saved_gives_the_clean_result(stream, form):
+    pd.testing.assert_frame_equal(stream(SAVED[form](lines(12))), stream(lines(12)))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("", [], "is empty"),
+        ("x,y\n", [], "no rows"),
+        ("x,Y\n1,2\n", [], "Did you mean 'Y'"),
+        ("x,y\n1,\n", [], "'y' is empty"),
+        ("y,y\n1,2\n", [], "two columns named 'y'"),
+        ("title\nx,y\n1,2\n1,2,3\n", [], "line 4"),
+        ("x,y\n1,2.5\n2,3.5\n3,oops\n", [], "'oops' in column 'y', row 2"),
+        ("x,y\n1,$2.50\n", [], "'$2.50' in column 'y', row 0"),
+        ('x,y\n1,"1,234"\n2,950\n', [], "decimals or thousands"),
+        ("x;y\n1;1.234\n2;950\n", [], "decimals or thousands"),
+        ("x;y\n1,5;1.25\n", [], "other numbers have a point"),
+        ("x,y\n1,2024-01-31\n", [], "holds dates"),
+        ("x,y\na,1\nTotal,1\n", [], "totals"),
+        ("x,y\né,1\n".encode("cp1252"), [], "not UTF-8"),
+        ("x,y\n1,2\n", ["--hazard", "1.5"], "hazard='1.5'"),
+        ("x,y\n1,2\n", ["--features", "z"], "no column 'z'"),
+        ("x,y\n1,2\n", ["--features", "y"], "cannot be a feature"),
+        ("y\n" + "\n".join(f"name {i}" for i in range(101)), [], "101 different labels"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(stream, content, options, message, capsys):
+    assert stream(content, *options) is None and message in capsys.readouterr().err
+
+
+def test_the_input_is_never_overwritten_and_its_size_is_limited(stream, tmp_path, monkeypatch, capsys):
+    assert stream("y\n1\n2\n3\n", "--out", str(tmp_path / "in.csv")) is None
+    assert (tmp_path / "in.csv").read_text() == "y\n1\n2\n3\n"
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    assert stream("y\n1\n2\n3\n") is None and "limit of 2 rows" in capsys.readouterr().err
+
+
+def test_codes_are_labels_unless_told_otherwise(stream):
+    table = pd.DataFrame({"y": [0, 1, 2] * 4})
+    assert "probability" in stream(table) and "low" in stream(table, "--task", "regression")
+
+
+def test_labels_stay_text(stream):
+    result = stream(pd.DataFrame({"y": ["=1+1", "=1+1", r"$\bad$"]}), plot=True)
+    assert result.prediction[1] == "'=1+1"
