@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import literal
 import pytest
 import torch
 from hypothesis import given
@@ -176,11 +177,10 @@ def stream():
     return streams.join([(3 * torch.randn(n, 5).double(), torch.randint(2, (n,))) for n in (4, 6, 3)])
 
 
-def literal_cnp(cnp, stream, t, run_length, noise):
-    """The study's form: encode the window afresh."""
-    x, y = stream.x[t - run_length : t], stream.y[t - run_length : t]
-    summary = torch.cat([cnp.encoder(x[y == label]).sum(0) / 2 for label in (0, 1)]) if run_length else noise[t]
-    return cnp.decoder(torch.cat([stream.x[t], summary])).softmax(0)
+def test_prefix_sums_give_the_literal_forms_loss(stream):
+    cnp, noise = moca.CNP(5).double(), torch.randn(13, 64, generator=seeded()).double()
+    found = -moca.classify(cnp, stream, 0.2, seeded()).log_probabilities[range(13), stream.y].sum()
+    torch.testing.assert_close(found, literal.cnp_loss(cnp, stream, 0.2, noise))
 
 
 @pytest.mark.parametrize("rule", ["uniform", "everything", "oracle"])
@@ -189,7 +189,8 @@ def test_fixed_rules_equal_their_literal_form(rule, stream):
     found = moca.classify(cnp, stream, rule, seeded()).log_probabilities.exp()
     for t in range(13):
         windows = {"uniform": range(t + 1), "everything": [t], "oracle": [int(stream.run_length[t])]}[rule]
-        torch.testing.assert_close(found[t], sum(literal_cnp(cnp, stream, t, r, noise) for r in windows) / len(windows))
+        expected = sum(literal.cnp_window(cnp, stream, t, r, noise) for r in windows) / len(windows)
+        torch.testing.assert_close(found[t], expected)
 
 
 def test_prefix_sums_give_the_step_by_step_filters_loss_belief_and_gradient(stream):
@@ -221,21 +222,9 @@ def test_networks_have_the_studys_sizes():
 @pytest.mark.parametrize("hazard", [0.0, 0.3])
 def test_carried_states_equal_running_every_window_again(hazard):
     learner, x = frozen(moca.LSTMLearner()), torch.rand(2, 7, 4).double()
-    y, weights, expected = 10 * x.diff(dim=1), torch.ones(2, 1).double(), []
-    for t in range(6):
-        guesses = []
-        for start in range(t, -1, -1) if hazard else [0]:
-            state, last_move = learner.prior(2, None)[:, 0, :128].chunk(2, 1), torch.zeros(2, 4).double()
-            for frame in range(start, t + 1):
-                code = learner.encoder(x[:, frame])
-                state, last_move = learner.cell(torch.cat([code, last_move], 1), state), y[:, frame]
-            guesses.append(learner.decoder(torch.cat([state[0], code], 1)))
-        guesses = torch.stack(guesses, 1)
-        expected.append((weights[..., None] * guesses).sum(1))
-        if hazard:
-            weights = weights / (guesses - y[:, t, None]).square().sum(2)
-            weights = torch.cat([torch.full((2, 1), hazard), (1 - hazard) * weights / weights.sum(1, keepdim=True)], 1)
-    torch.testing.assert_close(moca.predict_moves(learner, x, hazard, seeded()), torch.stack(expected, 1))
+    torch.testing.assert_close(
+        moca.predict_moves(learner, x, hazard, seeded()), literal.lstm_moves(learner, x, hazard, None)
+    )
 
 
 def test_a_forecast_keeps_the_given_frames_and_then_follows_its_own_moves():

@@ -1,0 +1,101 @@
+"""Time a MOCA training step beside its literal form, and the online filter at two lengths.
+
+    python benchmarks/moca.py [--threads 1]
+
+The literal forms are the tests' own, in tests/literal.py. The literal LSTM takes up to a minute and several GB, so
+each literal form runs once, and the kit's figure is the median of five. Every case has a fresh process, so that its
+peak memory is its own. The last line is JSON.
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import runpy
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from fslkit import moca
+from fslkit.datasets import balls, streams
+from fslkit.runs import machine
+
+LITERAL = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "literal.py"))
+GENERATOR = torch.Generator().manual_seed(0)
+
+
+def cnp(length, literal=False):
+    model, stream = moca.CNP(), streams.join([(3 * torch.randn(length, 20), torch.randint(2, [length]))])
+    if literal:
+        return lambda: LITERAL["cnp_loss"](model, stream, 0.1, torch.randn(length, 64)).backward()
+    return lambda: F.nll_loss(moca.classify(model, stream, 0.1, GENERATOR).log_probabilities, stream.y).backward()
+
+
+def lstm(length, literal=False):
+    model, x = moca.LSTMLearner(), balls.simulate(*balls.random_starts(8, GENERATOR), length).float()
+    moves = LITERAL["lstm_moves"] if literal else moca.predict_moves
+    return lambda: F.mse_loss(moves(model, x, 0.01, GENERATOR), balls.BOX * x.diff(dim=1)).backward()
+
+
+def online(length):
+    """ALPaCA with 8 features in float32, on a linear relation that changes every 100 steps."""
+
+    def run():
+        live = moca.Online(moca.ALPaCA(torch.nn.Identity(), 8), hazard=0.01)
+        for _ in range(length // 100):
+            x = torch.randn(100, 8)
+            for x_t, y_t in zip(x, x @ torch.randn(8, 1) + 0.2 * torch.randn(100, 1), strict=True):
+                mixture = live.predict(x_t)
+                live.update(x_t, y_t)
+            if not all(part.isfinite().all() for part in mixture):
+                raise ArithmeticError("The online filter is no longer finite.")
+
+    return run
+
+
+CASES = {  # a name's builder, its arguments, and the number of timed runs
+    "cnp": (cnp, [200], 5),
+    "cnp_literal": (cnp, [200, True], 1),
+    "cnp_2000": (cnp, [2000], 1),
+    "lstm": (lstm, [100], 5),
+    "lstm_literal": (lstm, [100, True], 1),
+    "online_10000": (online, [10_000], 1),
+    "online_100000": (online, [100_000], 1),
+}
+
+
+def measure(name, threads):
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    machine.keep_freed_memory()
+    build, arguments, n_runs = CASES[name]
+    build(10, *arguments[1:])()  # warms torch up
+    step, seconds = build(*arguments), []
+    for _ in range(n_runs):
+        started = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - started)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": statistics.median(seconds), "peak_gb": peak / 1e9}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    threads, results = parser.parse_args().threads, {}
+    for name in CASES:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            results[name] = result = pool.apply(measure, (name, threads))
+        print(f"{name:14} {result['seconds']:8.3f} s, peak {result['peak_gb']:.2f} GB", flush=True)
+    seconds = {name: result["seconds"] for name, result in results.items()}
+    speedup = {f"{name}_literal": round(seconds[f"{name}_literal"] / seconds[name], 1) for name in ("cnp", "lstm")}
+    rate = round(100_000 / seconds["online_100000"])
+    print(json.dumps({"speedup": speedup, "online_steps_per_second": rate, "threads": threads, "results": results}))
+
+
+if __name__ == "__main__":
+    main()
