@@ -94,7 +94,7 @@ _BEST = Recipe(
     epoch_length=500,
     n_validation=48,
 )
-_ALPHABETS = replace(_BEST, split="alphabets", within_alphabet=True, n_way=20, n_query=3, n_epochs=24, n_validation=96)
+_ALPHABETS = replace(_BEST, split="alphabets", within_alphabet=True, n_way=20, n_query=3, n_validation=96)
 
 
 def build_model(recipe: Recipe) -> MAML:

@@ -78,7 +78,6 @@ def _execute(source: Path, values: dict[str, str], folder: Path) -> str | None:
                 draft,
                 values,
                 progress_bar=False,
-                request_save_on_cell_execute=False,
                 stdout_file=sys.stdout,
                 kernel_manager_class=_OwnKernelManager,
                 extra_arguments=["--log-level=ERROR"],
