@@ -273,3 +273,37 @@ def test_without_gravity_bounces_keep_the_speed(generator):
     speeds = moves.norm(dim=2)
     assert speeds.max() < 0.5 + 1e-9 and speeds.median(1).values.min() > 0.5 - 1e-9
     assert (moves * moves[:, :1] < 0).flatten(1).any(1).all()
+
+
+def test_only_the_repaired_simulator_keeps_its_balls_in_the_box(generator):
+    start = balls.random_starts(100, generator)
+    radius = start[2][:, None, None] / balls.BOX
+    plain, repaired = (balls.simulate(*start, repaired=flag) for flag in (False, True))
+    assert ((radius <= repaired) & (repaired <= 1 - radius)).all() and plain.max() > 1
+
+
+def test_collisions_are_the_moves_that_leave_free_flight_under_the_true_gravity(generator):
+    start = balls.random_starts(40, generator)
+    frames = balls.simulate(*start)
+    free_fall = torch.tensor([0, 2.0, 0, 2.0]) * start[3][:, None, None]
+    truth = (balls.BOX * frames.diff(n=2, dim=1) - free_fall).abs().amax(2) > 0.002
+    assert (balls.collisions(frames.float())[:, 1:] == truth).float().mean() > 0.98
+    assert 0.2 < truth.float().mean() < 0.7
+
+
+def test_a_switching_stream_ties_each_label_to_one_class_until_the_switch(generator):
+    examples = torch.cartesian_prod(torch.arange(30), torch.arange(20)).view(30, 20, 2)
+    x, y, run_length = streams.switching_classes(examples, 5, 2000, 0.1, generator)
+    task = (run_length == 0).cumsum(0)
+    assert task[-1] == pytest.approx(200, abs=40)
+    for rows in (task == number for number in task.unique()):
+        pairs = torch.stack([x[rows, 0], y[rows]], 1).unique(dim=0)
+        assert len(pairs) == len(y[rows].unique()) == len(x[rows, 0].unique())
+        assert len(x[rows].unique(dim=0)) == rows.sum()
+
+
+def test_held_out_tasks_are_whole_and_name_their_unseen_points():
+    tasks = [(torch.tensor(values)[:, None], torch.zeros(len(values))) for values in ([1, 2], [3], [2, 4], [5, 1])]
+    rest, held_out, unseen = streams.hold_out(streams.join(tasks), 2)
+    assert rest.x[:, 0].tolist() == [1, 2, 3] and held_out.run_length.tolist() == [0, 1, 0, 1]
+    assert unseen.tolist() == [False, True, True, False]

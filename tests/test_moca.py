@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fslkit import moca
-from fslkit.datasets import streams
+from fslkit.datasets import balls, sinusoids, streams
 from fslkit.moca import filter
+from fslkit.runs import storage
 
 
 def seeded():
@@ -28,6 +29,10 @@ def pcoc():
     return learner
 
 
+def known_classes():
+    return moca.KnownClasses(n_features=4, n_classes=3).double()
+
+
 def randomised(learner):
     for weight in learner.parameters():
         nn.init.normal_(weight)
@@ -39,17 +44,6 @@ def frozen(learner):
     learner, prior = learner.double(), learner.double().prior(1, seeded())
     learner.prior = lambda n_streams, generator: prior.expand(n_streams, -1, -1)
     return learner
-
-
-def losses(learner, trace, y):
-    steps = zip(trace.predictions.unbind(1), trace.before.unbind(1), y.unbind(1), strict=True)
-    return torch.stack(
-        [
-            -(belief[:, : t + 1] + learner.log_likelihood(guess[:, : t + 1], label)).logsumexp(1)
-            for t, (guess, belief, label) in enumerate(steps)
-        ],
-        1,
-    )
 
 
 def enumerate_segmentations(learner, x, y, hazard):
@@ -73,7 +67,7 @@ def enumerate_segmentations(learner, x, y, hazard):
     return -math.log(with_label.sum() / without_label), with_label / with_label.sum()
 
 
-@pytest.mark.parametrize("kind", ["alpaca", "pcoc", "cnp", "lstm"])
+@pytest.mark.parametrize("kind", ["alpaca", "pcoc", "cnp", "lstm", "known classes", "forecaster"])
 @given(n=st.integers(1, 7), hazard=st.floats(0.001, 0.999), seed=st.integers(0, 1000))
 def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, seed):
     torch.manual_seed(seed)
@@ -83,11 +77,13 @@ def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, see
         "pcoc": (randomised(moca.PCOC(nn.Linear(4, 2), 2, n_way=2, noise=2, count=1)), vectors[0], labels),
         "cnp": (frozen(moca.CNP(4)), 10 * vectors[0], labels),
         "lstm": (frozen(moca.LSTMLearner()), *vectors),
+        "known classes": (known_classes(), vectors[0], labels),
+        "forecaster": (moca.Forecaster().double(), torch.rand(1, n, 12).double(), 0.1 * vectors[1]),
     }[kind]
     with torch.no_grad():
         trace = moca.run_filter(learner, x, y, hazard, seeded())
         loss, belief = enumerate_segmentations(learner, x, y, hazard)
-    assert losses(learner, trace, y)[0, -1].item() == pytest.approx(loss, abs=1e-9)
+    assert trace.losses()[0, -1].item() == pytest.approx(loss, abs=1e-9)
     torch.testing.assert_close(trace.after[0, -1].exp(), belief)
 
 
@@ -113,7 +109,7 @@ def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, see
 def test_worked_values(learner, x, y, expected_losses, expected_belief):
     x, y = torch.tensor([x]).double()[..., None], torch.tensor([y])
     trace = moca.run_filter(learner, x, y, 0.1, seeded())
-    assert losses(learner, trace, y)[0].tolist() == pytest.approx(expected_losses, abs=2e-6)
+    assert trace.losses()[0].tolist() == pytest.approx(expected_losses, abs=2e-6)
     assert trace.after[0, -1].exp().tolist() == pytest.approx(expected_belief, abs=2e-6)
 
 
@@ -137,7 +133,7 @@ def test_the_hazard_can_be_learned():
     learner, (x, y) = alpaca(), level_shifts(12)
 
     def loss(hazard):
-        return losses(learner, moca.run_filter(learner, x, y, hazard, seeded()), y).sum()
+        return moca.run_filter(learner, x, y, hazard, seeded()).losses().sum()
 
     hazard = torch.tensor(0.2, dtype=torch.float64, requires_grad=True)
     (gradient,) = torch.autograd.grad(loss(hazard), hazard)
@@ -153,7 +149,7 @@ def test_online_filter_follows_the_exact_one(n_hypotheses, tolerance):
         assert len(weights) <= n_hypotheses and not predictions.requires_grad
         chance = weights @ learner.log_likelihood(predictions[None], y_t[None])[0].exp()
         found.append([-chance.log(), online.update(x_t, y_t)])
-    exact = torch.stack([losses(learner, trace, y)[0], trace.after[0, :, 0].exp()], 1)
+    exact = torch.stack([trace.losses()[0], trace.after[0, :, 0].exp()], 1)
     assert ((torch.tensor(found, dtype=torch.float64) - exact).abs().mean(0) < tolerance).all()
 
 
@@ -183,12 +179,13 @@ def test_prefix_sums_give_the_literal_forms_loss(stream):
     torch.testing.assert_close(found, literal.cnp_loss(cnp, stream, 0.2, noise))
 
 
-@pytest.mark.parametrize("rule", ["uniform", "everything", "oracle"])
+@pytest.mark.parametrize("rule", ["uniform", "everything", "oracle", "window_3"])
 def test_fixed_rules_equal_their_literal_form(rule, stream):
     cnp, noise = moca.CNP(5).double(), torch.randn(13, 64, generator=seeded()).double()
     found = moca.classify(cnp, stream, rule, seeded()).log_probabilities.exp()
     for t in range(13):
-        windows = {"uniform": range(t + 1), "everything": [t], "oracle": [int(stream.run_length[t])]}[rule]
+        true = int(stream.run_length[t])
+        windows = {"uniform": range(t + 1), "everything": [t], "oracle": [true], "window_3": [min(t, 3)]}[rule]
         expected = sum(literal.cnp_window(cnp, stream, t, r, noise) for r in windows) / len(windows)
         torch.testing.assert_close(found[t], expected)
 
@@ -198,12 +195,12 @@ def test_prefix_sums_give_the_step_by_step_filters_loss_belief_and_gradient(stre
     fast = moca.classify(cnp, stream, 0.2, seeded())
     fast_loss = -fast.log_probabilities[range(13), stream.y]
     trace = moca.run_filter(cnp, stream.x[None], stream.y[None], 0.2, seeded())
-    loss = losses(cnp, trace, stream.y[None])[0]
+    loss = trace.losses()[0]
     torch.testing.assert_close((fast_loss, fast.log_belief), (loss, trace.after[0]))
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), cnp.parameters()) for each in (fast_loss, loss)))
 
 
-@pytest.mark.parametrize("rule", [0.2, "uniform", "everything", "oracle"])
+@pytest.mark.parametrize("rule", [0.2, "uniform", "everything", "oracle", "window_3"])
 @pytest.mark.parametrize("t", [0, 5, 11])
 def test_no_prediction_is_changed_by_its_own_label_or_a_later_point(rule, t, stream):
     cnp, other = moca.CNP(5).double(), stream._replace(x=stream.x.clone(), y=stream.y.clone())
@@ -236,3 +233,69 @@ def test_a_forecast_keeps_the_given_frames_and_then_follows_its_own_moves():
 
 def test_an_exact_hit_has_a_finite_likelihood():
     assert moca.LSTMLearner().log_likelihood(torch.ones(1, 2, 4), torch.ones(1, 4)).isfinite().all()
+
+
+@pytest.mark.parametrize("window", [0, 3, 50])
+def test_a_fixed_belief_equals_refitting_on_that_window(window):
+    learner, (x, y) = alpaca(), level_shifts(8)
+    found = moca.run_filter(learner, x, y, 0.1, seeded()).given(window).losses()[0]
+    for t in range(8):
+        seen = y[0, max(0, t - window) : t, 0]
+        predictive = torch.distributions.Normal(seen.sum() / (len(seen) + 1), (0.25 + 0.25 / (len(seen) + 1)) ** 0.5)
+        assert found[t].item() == pytest.approx(-predictive.log_prob(y[0, t, 0]).item(), abs=1e-6)
+
+
+def test_known_classes_is_bayes_rule_over_pairs_of_classes():
+    learner, x, y = known_classes(), torch.randn(4, 4).double(), torch.tensor([0, 1, 0, 1])
+    learner.stray.data.fill_(-100)
+    density = (-0.5 * (x[:, None] - learner.means).square().sum(2)).exp()  # (point, class)
+    chances = torch.zeros(2).double()
+    for pair, last in itertools.product(itertools.product(range(3), repeat=2), range(2)):
+        chances[last] += math.prod(density[t, pair[label]] for t, label in enumerate([*y[:3], last]))
+    trace = moca.run_filter(learner, x[None], y[None], 0.1, seeded()).given(3)
+    torch.testing.assert_close(trace.log_probabilities()[0, 3].exp(), chances / chances.sum())
+
+
+def test_the_forecaster_reads_no_later_frame_and_treats_both_balls_alike():
+    model, given = moca.Forecaster().double(), torch.rand(2, 8, 4).double()
+    ahead = model(given, seeded())[1]
+    torch.testing.assert_close(model(given[:, :6], seeded())[1], ahead[:, :4])
+    torch.testing.assert_close(model(given.roll(2, 2), seeded())[1], ahead.roll(2, 3))
+    assert torch.equal(model.sample_forecast(given, 12, seeded())[:, :8], given)
+
+
+@pytest.mark.parametrize("output", ["tanh", "position"])
+def test_the_studys_other_outputs_give_moves_too(output):
+    learner, plain, x = moca.LSTMLearner(output), moca.LSTMLearner(), torch.rand(2, 4)
+    plain.load_state_dict(learner.state_dict())
+    raw, found = (each.predict(each.prior(2, seeded()), x).predictions for each in (plain, learner))
+    torch.testing.assert_close(found, raw.tanh() if output == "tanh" else balls.BOX * (raw - x[:, None]))
+
+
+def test_the_bayes_filter_has_the_known_losses(generator):
+    batch = sinusoids.sample(60, 100, 0.1, generator)
+    hazards = [0.1, (batch.run_length == 0).float(), 1.0]
+    found = [moca.bayes_losses(batch.x, batch.y, hazard).mean().item() for hazard in hazards]
+    assert found == pytest.approx([0.67, 0.42, 1.91], abs=0.06)
+
+
+def test_the_shipped_alpaca_is_near_the_bayes_filter_and_not_below_it(generator):
+    state, about = storage.shipped_weights("moca/sinusoid/alpaca")
+    learner = moca.ALPaCA(moca.curve_encoder(about["n_features"]), about["n_features"], noise=sinusoids.NOISE)
+    learner.load_state_dict({name: value for name, value in state.items() if name != "hazard"})
+    x, y, *_ = sinusoids.sample(30, 100, 0.1, generator)
+    with torch.no_grad():
+        gap = moca.run_filter(learner, x, y, 0.1, generator).losses() - moca.bayes_losses(x, y, 0.1)
+    assert 0 < gap.mean() < 0.1
+
+
+def test_an_untrained_gaussian_filter_gets_996_of_the_studys_test_points(real):
+    real("moca-study/euclidean_test_oracle.pt")
+    learner = moca.PCOC(nn.Identity(), n_features=20, n_way=2, noise=20 / 3)
+    nn.init.constant_(learner.log_precision, math.log(1 / 4))
+    right = 0
+    for x, y, _ in streams.study_pieces(streams.load_streams("study").test):
+        with torch.no_grad():
+            trace = moca.run_filter(learner, x[None], y[None], 1 / 12, seeded())
+        right += int((trace.log_probabilities()[0].argmax(1) == y).sum())
+    assert right == 996

@@ -50,7 +50,7 @@ def test_every_notebook_runs_on_whatever_data_is_at_hand(tmp_path):
     assert cli.main(["run", "--profile", "smoke", "--out", str(tmp_path / "a run")]) == 0
     check_folder(tmp_path / "a run", NAMES)
     folder = tmp_path / "a run" / "moca_bouncing_balls"
-    assert (folder / "moca_bouncing_balls.html").read_text().count("data:video/mp4") == 3
+    assert (folder / "moca_bouncing_balls.html").read_text().count("data:video/mp4") == 4
     for name in ("truth", "moca", "baseline"):
         about, *frames = imageio_ffmpeg.read_frames(str(folder / "videos" / f"{name}.mp4"))
         assert about["codec"] == "h264" and len(frames) == 100 and frames[0] != frames[9]
@@ -58,13 +58,13 @@ def test_every_notebook_runs_on_whatever_data_is_at_hand(tmp_path):
 
 
 def test_a_copy_without_data_or_network_runs_and_says_so(tmp_path):
-    for folder in ("fslkit", "notebooks", "weights", "results/maml"):
+    for folder in ("fslkit", "notebooks", "weights", "results/maml", "results/moca"):
         shutil.copytree(_files.HOME / folder, tmp_path / folder)
     environment = os.environ | {"FSLKIT_DATA": "", "PYTHONPATH": str(tmp_path)}
     subprocess.run([*FSLKIT, "run", "--profile", "smoke"], cwd=tmp_path, env=environment, check=True)
     (root,) = (tmp_path / "results/runs").iterdir()
     table, page = check_folder(root, NAMES)
-    assert table[table.verdict != "not comparable"].claim.tolist() == ["firth.geometric"]
+    assert table[table.verdict != "not comparable"].claim.tolist() == ["firth.geometric", "moca.sinusoid.alpaca"]
     for name in ("maml_omniglot", "firth_features"):
         assert f"{name} ran on a stand-in" in page
         assert "This run uses a stand-in" in (root / name / f"{name}.html").read_text()

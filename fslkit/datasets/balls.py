@@ -2,6 +2,7 @@
 
 Positions are (simulation, frame, 4): ball 0 across and down, then ball 1 across and down, with the box as the unit.
 Nothing pushes a ball back once it is inside a wall, so a slow one can sink through the floor, to beyond 1.
+The `repaired` simulator keeps its balls in the box, and so gives other data.
 """
 
 from typing import NamedTuple
@@ -26,14 +27,17 @@ class Simulations(NamedTuple):
     from_study: bool
 
 
-def load_simulations(dataset: str = "auto") -> Simulations:
+def load_simulations(dataset: str = "auto", repaired: bool = False) -> Simulations:
     """Load "study" for the study's files, "generated" for its recipe, or "auto" for the files if they are on disk."""
-    if study_files.wanted(dataset, *FILES):
+    if repaired and dataset == "study":
+        raise ValueError("repaired=True is not allowed with dataset='study', whose files come from the old simulator.")
+    if not repaired and study_files.wanted(dataset, *FILES):
         train, test = (study_files.load(name)[0].float() for name in FILES)
         return Simulations(train, test, 0.059, "the study's simulations", from_study=True)  # as the study draws it
     position, velocity, radius, gravity = random_starts(32 + 250, torch.Generator().manual_seed(0))
-    frames = simulate(position, velocity, radius, gravity).float()
-    return Simulations(frames[32:], frames[:32], float(radius[0]) / BOX, "generated simulations", from_study=False)
+    frames = simulate(position, velocity, radius, gravity, repaired=repaired).float()
+    source = "repaired simulations" if repaired else "generated simulations"
+    return Simulations(frames[32:], frames[:32], float(radius[0]) / BOX, source, from_study=False)
 
 
 def random_starts(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -53,7 +57,9 @@ def random_starts(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, T
     return position, velocity, radius, gravity
 
 
-def simulate(position: Tensor, velocity: Tensor, radius: Tensor, gravity: Tensor, n_frames: int = 100) -> Tensor:
+def simulate(
+    position: Tensor, velocity: Tensor, radius: Tensor, gravity: Tensor, n_frames: int = 100, repaired: bool = False
+) -> Tensor:
     """Run from positions and velocities (simulation, ball, axis), radii and gravities (simulation,), in its units."""
     radius, fall = radius[:, None, None], F.pad(gravity[:, None, None], (1, 0))
     frames = []
@@ -64,11 +70,25 @@ def simulate(position: Tensor, velocity: Tensor, radius: Tensor, gravity: Tensor
             position = position + 0.5 * velocity
             velocity = torch.where(position < radius, velocity.abs(), velocity)
             velocity = torch.where(position > BOX - radius, -velocity.abs(), velocity)
+            if repaired:  # mirror a ball back by as far as it went into the wall
+                position = 2 * position.clamp(radius, BOX - radius) - position
             gap = position.flip(1) - position  # from each ball to the other
             normal = F.normalize(gap, dim=2)
-            exchange = ((velocity.flip(1) - velocity) * normal).sum(2, keepdim=True) * normal
+            parting = ((velocity.flip(1) - velocity) * normal).sum(2, keepdim=True)
+            exchange = (parting.clamp(max=0) if repaired else parting) * normal  # the study's balls can stick together
             velocity = velocity + exchange * (gap.norm(dim=2, keepdim=True) < 2 * radius)
     return torch.stack(frames, 1)
+
+
+def collisions(positions: Tensor) -> Tensor:
+    """Whether each move (simulation, frame - 1) departs from free flight after the move before it. The first cannot.
+
+    In free flight each move gains the same step downwards, which is the commonest positive one of its simulation.
+    A ball that rests on the floor gains none, and so collides at every move.
+    """
+    gains = BOX * positions.diff(n=2, dim=1).unflatten(2, (2, 2))
+    fall = torch.stack([each[each > 0].mode().values for each in gains[..., 1].round(decimals=3)])
+    return F.pad((gains - F.pad(fall[:, None], (1, 0))[:, None, None]).flatten(2).abs().amax(2) > 0.002, (1, 0))
 
 
 def random_clips(simulations: Tensor, n_clips: int, n_frames: int, generator: torch.Generator) -> Tensor:

@@ -21,6 +21,11 @@ def with_symmetries(classes: Classes, rotations: bool, mirrors: bool) -> Classes
     return replace(classes, examples=torch.cat(list(views.values())), names=names)
 
 
+def as_centred_ink(classes: Classes) -> Classes:
+    """From drawings with ink 0 and paper 1, to ink 1 and paper 0, each centred on its ink."""
+    return replace(classes, examples=centre_on_ink(1 - classes.examples))
+
+
 def warp(images: Tensor, generator: torch.Generator, strength: float = 1.0) -> Tensor:
     """Give each image (..., 1, height, width) its own small random stretch, shear, turn and shift."""
     noise = torch.randn(images.shape[:-3].numel(), 2, 3, generator=generator) * torch.tensor([0.08, 0.08, 0.04])

@@ -1,10 +1,11 @@
-"""Streams of two-class tasks, joined end to end with nothing to mark where one ends."""
+"""Streams of classification tasks, joined end to end with nothing to mark where one ends."""
 
 from collections.abc import Sequence
 from itertools import accumulate, cycle, pairwise, takewhile
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from sklearn.datasets import make_classification
 from torch import Tensor
 
@@ -17,8 +18,8 @@ PIECE_LENGTHS = (50, 100, 150, 200, 250, 300, 50, 50)  # how the study cuts its 
 class Stream(NamedTuple):
     """Points in order. Only an oracle may read `run_length`."""
 
-    x: Tensor  # (t, feature)
-    y: Tensor  # (t,), 0 or 1
+    x: Tensor  # (t, ...)
+    y: Tensor  # (t,): class numbers
     run_length: Tensor  # (t,): how many earlier points belong to the same task
 
     def to(self, device: torch.device | str) -> "Stream":
@@ -88,6 +89,39 @@ def random_tasks(stream: Stream, fewest: int, most: int, generator: torch.Genera
     n_tasks = _between(fewest, most, generator)
     first = _between(0, len(edges) - 1 - n_tasks, generator)
     return stream.piece(edges[first], edges[first + n_tasks])
+
+
+def hold_out(stream: Stream, n_tasks: int) -> tuple[Stream, Stream, Tensor]:
+    """Cut off the last tasks. Returns the rest, those tasks, and which of their points (t,) never occur in the rest."""
+    cut = int((stream.run_length == 0).nonzero()[-n_tasks])
+    names = stream.x.unique(dim=0, return_inverse=True)[1]
+    return stream.piece(0, cut), stream.piece(cut, len(stream.y)), ~torch.isin(names[cut:], names[:cut])
+
+
+def random_run_lengths(n_streams: int, length: int, hazard: float, generator: torch.Generator) -> Tensor:
+    """(stream, t), where the first point opens a task, and each later one does with the chance `hazard`."""
+    steps = torch.arange(length)
+    return steps - (steps * (torch.rand(n_streams, length, generator=generator) < hazard)).cummax(1).values
+
+
+def switching_classes(examples: Tensor, n_way: int, length: int, hazard: float, generator: torch.Generator) -> Stream:
+    """A stream from examples (class, example, ...). A task labels `n_way` of the classes, and a point picks one.
+
+    A task shows no example twice until it has shown all of that class.
+    """
+    run_length = random_run_lengths(1, length, hazard, generator)[0]
+    task, y = (run_length == 0).cumsum(0) - 1, torch.randint(n_way, [length], generator=generator)
+    n_tasks, n_examples = int(task[-1]) + 1, examples.shape[1]
+    classes = torch.rand(n_tasks, len(examples), generator=generator).topk(n_way).indices
+    orders = torch.rand(n_tasks, n_way, n_examples, generator=generator).argsort()
+    counts = F.pad(F.one_hot(y, n_way).cumsum(0), (0, 0, 1, -1))  # of each label, before each point
+    shown = counts[range(length), y] - counts[torch.arange(length) - run_length, y]
+    return Stream(examples[classes[task, y], orders[task, y, shown % n_examples]], y, run_length)
+
+
+def stack(streams: Sequence[Stream]) -> Stream:
+    """Streams of one length as a batch, whose fields are (stream, t, ...)."""
+    return Stream(*map(torch.stack, zip(*streams, strict=True)))
 
 
 def study_pieces(stream: Stream) -> list[Stream]:

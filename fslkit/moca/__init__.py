@@ -3,22 +3,30 @@
 from fslkit.moca.alpaca import ALPaCA
 from fslkit.moca.cnp import CNP, classify
 from fslkit.moca.filter import Guess, Learner, Trace, run_filter
+from fslkit.moca.forecaster import Forecaster
+from fslkit.moca.known_classes import KnownClasses
 from fslkit.moca.lstm import LSTMLearner, forecast, predict_moves
 from fslkit.moca.online import Mixture, Online
-from fslkit.moca.pcoc import PCOC
+from fslkit.moca.pcoc import PCOC, image_encoder
+from fslkit.moca.sinusoid import bayes_losses, curve_encoder
 
 __all__ = [
     "CNP",
     "PCOC",
     "ALPaCA",
+    "Forecaster",
     "Guess",
+    "KnownClasses",
     "LSTMLearner",
     "Learner",
     "Mixture",
     "Online",
     "Trace",
+    "bayes_losses",
     "classify",
+    "curve_encoder",
     "forecast",
+    "image_encoder",
     "predict_moves",
     "run_filter",
 ]

@@ -72,12 +72,16 @@ def classify(cnp: CNP, stream: Stream, rule: float | str, generator: torch.Gener
     """Predict every point of a stream from the points before it.
 
     `rule` is a hazard for MOCA; "uniform" for equal weight on every run length; "everything" for all earlier
-    points; or "oracle" for the earlier points of the true task.
+    points; "window_5" for the last five, and so on; or "oracle" for the earlier points of the true task.
     """
     n, device = len(stream.y), stream.y.device
     steps = torch.arange(n, device=device)
-    if rule in ("everything", "oracle"):
-        return Classified(cnp(stream, steps, stream.run_length if rule == "oracle" else steps, generator), None)
+    if isinstance(rule, str) and rule != "uniform":
+        if rule.startswith("window_"):
+            run_length = steps.clamp(max=int(rule.removeprefix("window_")))
+        else:
+            run_length = {"everything": steps, "oracle": stream.run_length}[rule]
+        return Classified(cnp(stream, steps, run_length, generator), None)
 
     t, run_length = torch.tril_indices(n, n, device=device)
     pairs = cnp(stream, t, run_length, generator)

@@ -47,8 +47,27 @@ class Trace(NamedTuple):
     """A filtered stream. Beliefs are (stream, t, run_length), and -inf where the run length exceeds t."""
 
     predictions: Tensor  # (stream, t, run_length, ...), and 0 where the run length exceeds t
+    log_y: Tensor  # log p(y_t | x_t, run_length), and 0 likewise
     before: Tensor  # log p(r_t | x_t and all earlier points), which weighs the predictions
     after: Tensor  # the same, given y_t too
+
+    def losses(self) -> Tensor:
+        """-log p(y_t | x_t and all earlier points), as (stream, t)."""
+        return -(self.before + self.log_y).logsumexp(-1)
+
+    def log_probabilities(self) -> Tensor:
+        """The mixture (stream, t, class), for a learner whose predictions are log-probabilities of classes."""
+        return (self.before[..., None] + self.predictions).logsumexp(2)
+
+    def given(self, run_length: Tensor | int) -> "Trace":
+        """The same learner with its belief fixed on one run length, or on t where that is shorter.
+
+        A number is a sliding window, and 0 never adapts. The true run lengths (stream, t) give the oracle.
+        """
+        steps = torch.arange(self.before.shape[1], device=self.before.device)
+        chosen = steps.minimum(torch.as_tensor(run_length, device=steps.device))
+        belief = (chosen[..., None] == steps).to(self.before).log().expand_as(self.before)
+        return self._replace(before=belief, after=belief)
 
 
 def condition(log_belief: Tensor, log_likelihood: Tensor | float) -> Tensor:
@@ -99,11 +118,13 @@ def run_filter(learner: Learner, x: Tensor, y: Tensor, hazard: float | Tensor, g
     hypotheses, steps = start(learner, len(x), generator), []
     for t, (x_t, y_t) in enumerate(zip(x.unbind(1), y.unbind(1), strict=True)):
         before, predictions = predict(learner, hypotheses, x_t)
-        after = update(learner, before, predictions, x_t, y_t)
+        log_y = learner.log_likelihood(predictions, y_t)
+        after = Hypotheses(condition(before.log_belief, log_y), learner.update(before.states, x_t, y_t))
         hypotheses = advance(learner, after, hazard, generator)
         missing = x.shape[1] - t - 1
+        scores = (F.pad(part, (0, 0) * (part.ndim - 2) + (0, missing)) for part in (predictions, log_y))
         beliefs = (F.pad(side.log_belief, (0, missing), value=-math.inf) for side in (before, after))
-        steps.append((F.pad(predictions, (0, 0) * (predictions.ndim - 2) + (0, missing)), *beliefs))
+        steps.append((*scores, *beliefs))
     return Trace(*(torch.stack(field, 1) for field in zip(*steps, strict=True)))
 
 
@@ -111,11 +132,30 @@ def beliefs(log_likelihoods: Tensor, hazard: float) -> tuple[Tensor, Tensor]:
     """The belief's part of the filter alone, for a learner that can score all (t, run_length) pairs at once.
 
     Takes log p(y_t | x_t, run_length) as (t, run_length), and returns a `Trace`'s `before` and `after` in that shape.
+    It indexes a task by its start s = t - r, since the weight of (t, s) then has two factors: `opens[s]`, the chance
+    of all points before s and a switch there; and `lasts[t, s]`, that of points s to t - 1 with no switch up to t.
     """
-    log_belief = torch.eye(len(log_likelihoods))[0].log().to(log_likelihoods)
-    before, after = [], []
-    for log_likelihood in log_likelihoods.unbind():
-        before.append(log_belief)
-        after.append(condition(log_belief, log_likelihood))
-        log_belief = age(after[-1][:-1], hazard)  # the entry that is dropped is -inf until the last step
-    return torch.stack(before), torch.stack(after)
+    steps = torch.arange(len(log_likelihoods), device=log_likelihoods.device)
+    other = steps[:, None] - steps  # turns a run length into a start, and back
+    possible, other = other >= 0, other.clamp_min(0)
+    terms = (log_likelihoods.double().gather(1, other) + math.log1p(-hazard)).where(possible, 0)
+    lasts = F.pad(terms.cumsum(0), (0, 0, 1, -1))
+    opens = _opens((lasts + math.log(hazard / (1 - hazard))).where(other > 0, -math.inf))
+    before = (opens + lasts).gather(1, other).where(possible, -math.inf).log_softmax(1).to(log_likelihoods)
+    return before, condition(before, log_likelihoods)
+
+
+def _opens(links: Tensor) -> Tensor:
+    """Solve exp(a[t]) = Σ_s exp(a[s] + links[t, s]) with a[0] = 0, for links (t, s) that are -inf unless s < t.
+
+    A loop finds the values, with no graph. Scaled by them the system is safe outside log space, and its solution is
+    all ones, so one triangular solve supplies the derivatives.
+    """
+    with torch.no_grad():
+        opens = torch.full_like(links[0], -math.inf)
+        opens[0] = 0
+        for start, column in enumerate(links.T.contiguous()):
+            torch.logaddexp(opens, opens[start] + column, out=opens)
+    identity = torch.eye(len(links)).to(links)
+    system = identity - (opens + links - opens[:, None]).exp()
+    return opens + torch.linalg.solve_triangular(system, identity[:, :1], upper=False)[:, 0].log()

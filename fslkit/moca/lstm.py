@@ -12,10 +12,16 @@ HIDDEN, CODE, COORDINATES = 64, 8, 4
 
 
 class LSTMLearner(nn.Module):
-    """Predicts the next move from the position. A state is the LSTM's hidden and cell states, and the last move."""
+    """Predicts the next move from the position. A state is the LSTM's hidden and cell states, and the last move.
 
-    def __init__(self) -> None:
+    `output` says what the decoder gives: the "move", the move through a "tanh", or the next "position".
+    """
+
+    def __init__(self, output: str = "move"):
         super().__init__()
+        if output not in ("move", "tanh", "position"):
+            raise ValueError(f"output={output!r} is not allowed: it must be one of move, tanh, position.")
+        self.output = output
         self.encoder = mlp(COORDINATES, 8, 16, CODE)
         self.cell = nn.LSTMCell(CODE + COORDINATES, HIDDEN)
         self.decoder = mlp(HIDDEN + CODE, 128, COORDINATES)
@@ -30,6 +36,10 @@ class LSTMLearner(nn.Module):
         code = self.encoder(x).repeat_interleave(states.shape[1], 0)
         hidden, cell = self.cell(torch.cat([code, last_move], 1), (hidden, cell))
         moves = self.decoder(torch.cat([hidden, code], 1))
+        if self.output == "tanh":
+            moves = moves.tanh()
+        elif self.output == "position":
+            moves = BOX * (moves - x.repeat_interleave(states.shape[1], 0))
         return filter.Guess(*(part.unflatten(0, states.shape[:2]) for part in (moves, torch.cat([hidden, cell], 1))))
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:

@@ -42,3 +42,12 @@ class PCOC(nn.Module):
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         step = F.pad(F.pad(self.encoder(x), (0, 1), value=1.0) / self.noise, (0, 1), value=1.0)  # for q, Λ and α
         return states + (F.one_hot(y, len(self.q))[..., None] * step[:, None]).flatten(1)[:, None]
+
+
+def image_encoder(width: int = 32) -> nn.Sequential:
+    """The paper's four blocks, from drawings (image, 1, 28, 28) to features (image, width)."""
+    layers: list[nn.Module] = []
+    for n_in in (1, width, width):  # pooling before the ReLU gives the same result for a quarter of the work
+        layers += [nn.Conv2d(n_in, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.MaxPool2d(2), nn.ReLU()]
+    encoder = nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1), nn.MaxPool2d(2), nn.Flatten())
+    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from torch import Tensor
+
+from fslkit.plots._style import COLOURS
 
 
 def episode(support: Tensor, query: Tensor, n_way: int) -> Figure:
@@ -27,6 +30,19 @@ def sheet(grid: Tensor, row_names: Sequence[str]) -> Figure:
     _draw(axes, grid)
     axes.set_yticks([row + 0.5 for row in range(len(grid))], row_names, parse_math=False)
     axes.tick_params(length=0)
+    return figure
+
+
+def stream(images: Tensor, labels: Tensor, run_length: Tensor, n_columns: int = 16) -> Figure:
+    """Images (t, channel, h, w) in reading order, with their labels (t,), and a frame where a task opens."""
+    figure = Figure(figsize=(0.6 * n_columns, 0.6 * len(images) / n_columns), layout="constrained")
+    axes = figure.subplots()
+    _draw(axes, images.unflatten(0, (-1, n_columns)))
+    for t, label in enumerate(labels.tolist()):
+        row, column = divmod(t, n_columns)
+        axes.text(column + 0.07, row + 0.07, str(label), color=COLOURS[4], va="top", weight="bold")
+        if run_length[t] == 0:
+            axes.add_patch(Rectangle((column + 0.03, row + 0.03), 0.94, 0.94, fill=False, color=COLOURS[1], lw=3))
     return figure
 
 

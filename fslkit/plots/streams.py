@@ -1,12 +1,8 @@
 """Pictures of streams, beliefs and bouncing balls."""
 
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 
-import imageio_ffmpeg
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
@@ -24,6 +20,17 @@ def labelled_stream(values: Tensor, labels: Tensor, run_length: Tensor, ylabel: 
     axes.set(xlabel="step", ylabel=ylabel)
     axes.grid(False)
     figure.legend(loc="outside right upper", frameon=False)
+    return figure
+
+
+def tasks(x: Tensor, y: Tensor, run_length: Tensor) -> Figure:
+    """A stream of numbers (t,) against the step and against its inputs, with a colour for each task."""
+    figure, row = panels(2, share_y=True)
+    colours = [COLOURS[task % len(COLOURS)] for task in (run_length == 0).cumsum(0) - 1]
+    for axes, (name, across) in zip(row, {"step": range(len(y)), "x": x}.items(), strict=True):
+        axes.scatter(across, y, s=18, c=colours)
+        axes.set_xlabel(name)
+    row[0].set_ylabel("y")
     return figure
 
 
@@ -77,20 +84,3 @@ def paths(positions: Mapping[str, Tensor], n_given: int) -> Figure:
         axes.set(title=title, xlim=(-0.15, 1.15), ylim=(1.15, -0.15), aspect="equal")
         axes.set_axis_off()
     return figure
-
-
-def balls_video(path: Tensor, radius: float, n_given: int, size: int = 256) -> bytes:
-    """An MP4 of two balls (frame, 4) at 25 frames a second. They are white while given, and orange afterwards."""
-    pixels = (torch.arange(size) + 0.5) / size
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch) / "video.mp4"
-        writer = imageio_ffmpeg.write_frames(str(file), (size, size), fps=25, ffmpeg_log_level="error")
-        writer.send(None)
-        for frame, balls in enumerate(path.unflatten(1, (2, 2))):
-            across, down = balls.T[..., None, None]
-            distance = (pixels - across) ** 2 + (pixels[:, None] - down) ** 2  # squared, (ball, row, column)
-            brightness = torch.exp(-((distance / radius**2) ** 4)).nan_to_num().sum(0).clamp(max=1)
-            colour = torch.tensor([255, 255, 255] if frame < n_given else [255, 180, 70])
-            writer.send((brightness[..., None] * colour).byte().numpy())
-        writer.close()
-        return file.read_bytes()

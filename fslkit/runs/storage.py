@@ -51,6 +51,11 @@ def shipped_weights(name: str) -> Weights | None:
     return load_weights(path) if path.exists() else None
 
 
+def all_shipped_weights(folder: str) -> list[Weights]:
+    """Every shipped weights file in a folder such as "moca/stream.study", in the order of their names."""
+    return [load_weights(path) for path in sorted((_files.WEIGHTS / folder).glob("*.pt"))]
+
+
 def shipped_table(name: str) -> pd.DataFrame:
     """A stored table of a shipped run, such as "maml/study.5w5s/history_train"."""
     return pd.read_csv(_files.RESULTS / f"{name}.csv")
