@@ -12,13 +12,16 @@ class ALPaCA(nn.Module):
     """A `Learner` for y = Kᵀφ(x) + noise, whose prior over K has mean C₀Q₀ and row covariance C₀.
 
     `encoder` maps inputs (stream, ...) to features φ (stream, n_features). Labels are (stream, n_outputs), and `noise`
-    is their variance. A state is the matrix [C | Q], flattened. The encoder, Q₀ and C₀ are learned.
+    is their variance. A state is the matrix [C | Q], flattened. The encoder, Q₀ and C₀ are learned, and C₀ starts at
+    spread² · I. Start it broad: a learner that is too sure of itself learns to stop adapting instead.
     """
 
-    def __init__(self, encoder: nn.Module, n_features: int, n_outputs: int = 1, noise: float = 0.05):
+    def __init__(
+        self, encoder: nn.Module, n_features: int, n_outputs: int = 1, noise: float = 0.05, spread: float = 1.0
+    ):
         super().__init__()
         self.encoder, self.noise = encoder, noise
-        self.root = nn.Parameter(torch.eye(n_features))  # C₀ = root · rootᵀ, so it stays positive
+        self.root = nn.Parameter(spread * torch.eye(n_features))  # C₀ = root · rootᵀ, so it stays positive
         self.q = nn.Parameter(torch.zeros(n_features, n_outputs))
 
     def prior(self, n_streams: int, generator: torch.Generator) -> Tensor:

@@ -10,8 +10,12 @@ from fslkit.moca._layers import mlp
 
 
 def curve_encoder(n_features: int) -> nn.Sequential:
-    """From inputs (..., 1) to features (..., n_features) between -1 and 1."""
-    return nn.Sequential(*mlp(1, 128, 128, n_features), nn.Tanh())
+    """From inputs (..., 1) to features (..., n_features) between -1 and 1. Its first ReLUs bend all along x."""
+    encoder = nn.Sequential(*mlp(1, 128, 128, n_features), nn.Tanh())
+    weight, bias, *_ = encoder.parameters()
+    weight.data /= 3
+    bias.data = -weight.data[:, 0] * torch.empty(128).uniform_(*sinusoids.INPUT)
+    return encoder
 
 
 def bayes_losses(x: Tensor, y: Tensor, hazard: Tensor | float) -> Tensor:

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,13 +41,24 @@ def resumable(path: Path, n_steps: int, parts: dict[str, Any], seconds: dict[str
         print(f"{name}: resuming from the checkpoint after {done} of {n_steps}")
     last_save = time.monotonic()
     for step in progress(range(done, n_steps), name, initial=done, total=n_steps):
-        yield step
+        with _denormals_flushed():
+            yield step
         elapsed = time.monotonic() - last_save
         if elapsed >= SECONDS_BETWEEN_SAVES or step == n_steps - 1:
             seconds[name] += elapsed
             last_save += elapsed
             states = {key: _state(part) for key, part in parts.items()}
             storage.save(path, {"done": step + 1, "n_steps": n_steps, "seconds": seconds[name], "parts": states})
+
+
+@contextmanager
+def _denormals_flushed() -> Iterator[None]:
+    """Beliefs and momenta decay to below 1e-38, where an Intel CPU is many times slower. Count those as 0."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def _state(part: Any) -> Any:
