@@ -3,7 +3,7 @@ PYTHON ?= python3
 ENV := $(if $(and $(CONDA_PREFIX),$(wildcard $(CONDA_PREFIX)/bin/fslkit)),$(CONDA_PREFIX),.venv)
 BIN := $(ENV)/bin
 
-.PHONY: reproduce test lab learn2learn
+.PHONY: reproduce test lab notebooks learn2learn
 
 reproduce: $(ENV)/.fslkit
 	$(BIN)/fslkit run $(ARGS)
@@ -16,6 +16,11 @@ test: $(ENV)/.fslkit-dev
 
 lab: $(ENV)/.fslkit
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab notebooks $(ARGS)
+
+notebooks: $(ENV)/.fslkit
+	rm -rf results/runs/notebooks
+	$(BIN)/fslkit run --out results/runs/notebooks
+	$(BIN)/python tools/keep_outputs.py results/runs/notebooks
 
 # Needs a C compiler. Its published C files predate Python 3.11, so Cython has to write them afresh.
 learn2learn: $(ENV)/.fslkit

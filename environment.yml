@@ -4,7 +4,10 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - dask-core>=2024.1
+  - distributed>=2024.1
   - filelock>=3.12
+  - h5py>=3.9
   - huggingface_hub>=0.20
   - imageio-ffmpeg>=0.5
   - ipykernel>=6.17

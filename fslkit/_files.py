@@ -19,6 +19,11 @@ RESULTS = HOME / "results"
 UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError)  # how torch.load meets a bad file
 
 
+def notebook_names() -> list[str]:
+    """The names of the kit's notebooks, sorted."""
+    return sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
+
+
 def cache_folder() -> Path:
     """The folder for downloads and caches."""
     return HOME / "data" if IN_CHECKOUT else user_cache_path("fslkit")
@@ -26,7 +31,8 @@ def cache_folder() -> Path:
 
 def runs_folder() -> Path:
     """The folder for runs that were given no folder of their own."""
-    return (HOME if IN_CHECKOUT else Path.cwd()) / "results" / "runs"
+    default = (HOME if IN_CHECKOUT else Path.cwd()) / "results" / "runs"
+    return Path(os.environ.get("FSLKIT_RUNS") or default).expanduser().resolve()
 
 
 @contextmanager
@@ -43,6 +49,14 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic(path) as draft:
         draft.write_text(text, encoding="utf-8", newline="")
+
+
+def csv_path(out: Path | str) -> Path:
+    """The path of a table to be written, or a message."""
+    path = Path(out).expanduser()
+    if path.suffix.lower() != ".csv" or path.is_dir():
+        raise ValueError(f"The output must be a file whose name ends in .csv, not {path}.")
+    return path
 
 
 def make_folder(path: Path) -> None:

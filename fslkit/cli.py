@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fslkit import _files
 from fslkit.runs.parameters import PROFILES
@@ -12,12 +12,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 if a notebook failed, and 2 if nothing could start."""
     options = _parser().parse_args(arguments)
     try:
-        return {"run": _run, "stream": _stream}[options.command](options)
+        return options.function(options)
     except (ValueError, OSError) as error:
         print(f"fslkit: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        advice = " Run the same command again to resume." if options.command == "run" else ""
+        advice = " Run the same command again to resume." if options.command in ("run", "sweep") else ""
         print(f"\nfslkit: stopped.{advice}", file=sys.stderr)
         return 130
 
@@ -36,33 +36,65 @@ def _stream(options: argparse.Namespace) -> int:
     return 0
 
 
+def _sweep(options: argparse.Namespace) -> int:
+    from fslkit.apply.sweep import sweep_notebook
+    from fslkit.runs.sweep import parse_grid
+
+    values = ({"profile": options.profile} if options.profile else {}) | dict(options.parameter)
+    table = sweep_notebook(
+        options.notebook, parse_grid(options.grid), values, options.out, options.scheduler, options.workers
+    )
+    for row in table[table.status == "failed"].itertuples():
+        print(f"\n{row.folder} failed. {row.error}", file=sys.stderr)
+    return int((table.status == "failed").any())
+
+
+def _predict(options: argparse.Namespace) -> int:
+    from fslkit.apply.predict import predict_images
+
+    predict_images(options.support, options.images, options.out, options.backbone, options.weights)
+    return 0
+
+
+def _notebooks(options: argparse.Namespace) -> int:
+    from fslkit.runs.notebooks import copy_to
+
+    copy_to(options.folder)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fslkit", description="Rerun and check few-shot learning results.")
     commands = parser.add_subparsers(dest="command", required=True)
-    run = commands.add_parser(
-        "run", help="run notebooks and write a report", description="Run notebooks and write a report."
-    )
-    names = ", ".join(sorted(path.stem for path in _files.NOTEBOOKS.glob("*.ipynb")))
-    run.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help=f"any of {names} (default: all)")
-    run.add_argument(
-        "--profile",
-        choices=PROFILES,
-        default="quick",
-        help="smoke: seconds, for tests; quick (default): train briefly; saved: score the shipped weights; full: hours",
-    )
-    run.add_argument(
-        "-p",
-        "--parameter",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("NAME", "VALUE"),
-        help="set a parameter in every notebook that has it; `papermill --help-notebook FILE` lists them",
-    )
-    run.add_argument("--out", metavar="DIR", help="the folder for this run (default: a new one in results/runs)")
 
-    about = "predict a table's rows in order, and find where their behaviour switches"
-    stream = commands.add_parser("stream", help=about, description=f"MOCA, with no training: {about}.")
+    def command(name: str, function: Callable[[argparse.Namespace], int], about: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+        added.set_defaults(function=function)
+        return added
+
+    names = f"{', '.join(_files.notebook_names())}, or the path of an edited copy"
+    run = command("run", _run, "run notebooks and write a report")
+    run.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help=f"any of {names} (default: all)")
+    _add_settings(run, "quick")
+
+    sweep = command("sweep", _sweep, "run a notebook for every combination of some values, on Dask")
+    sweep.add_argument("notebook", metavar="NOTEBOOK", help=f"one of {names}")
+    sweep.add_argument("--grid", action="append", required=True, metavar="NAME=V1,V2", help="an axis: any parameter")
+    where = sweep.add_mutually_exclusive_group()
+    where.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler whose workers share the --out folder")
+    where.add_argument("--workers", type=int, metavar="N", help="runs at a time here (default: one a GPU, or a core)")
+    _add_settings(sweep, None)
+
+    predict = command("predict", _predict, "label images from a few examples of each class")
+    predict.add_argument("images", nargs="+", metavar="IMAGE_OR_DIR", help="the images to label")
+    predict.add_argument("--support", required=True, metavar="DIR", help="holds a folder of examples for each class")
+    predict.add_argument(
+        "--out", required=True, metavar="FILE.csv", help="the labels; a contact sheet goes beside them"
+    )
+    predict.add_argument("--backbone", metavar="NAME", help="for photographs: a timm model, such as resnet18.a1_in1k")
+    predict.add_argument("--weights", metavar="FILE.pt", help="for drawings: your own model from maml_omniglot")
+
+    stream = command("stream", _stream, "predict a table's rows in order with MOCA, and find where they switch")
     stream.add_argument("file", metavar="FILE.csv", help="a table with a header")
     stream.add_argument("--target", required=True, metavar="COLUMN", help="the column to predict")
     stream.add_argument("--out", required=True, metavar="FILE.csv", help="the predictions; a plot is saved beside them")
@@ -75,4 +107,26 @@ def _parser() -> argparse.ArgumentParser:
         help="the columns to predict from, if any (default: all with numbers)",
     )
     stream.add_argument("--hazard", default=0.01, help="the chance of a switch at each row (default: 0.01)")
+
+    copy = command("notebooks", _notebooks, "copy the notebooks out for editing")
+    copy.add_argument("folder", nargs="?", default="notebooks", metavar="DIR", help="where to (default: notebooks)")
     return parser
+
+
+def _add_settings(parser: argparse.ArgumentParser, profile: str | None) -> None:
+    parser.add_argument(
+        "--profile",
+        choices=PROFILES,
+        default=profile,
+        help="smoke: seconds, for tests; quick (default): train briefly; saved: score the shipped weights; full: hours",
+    )
+    parser.add_argument(
+        "-p",
+        "--parameter",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "VALUE"),
+        help="set a parameter in every notebook that has it; `papermill --help-notebook FILE` lists them",
+    )
+    parser.add_argument("--out", metavar="DIR", help="the folder for the results (default: one in results/runs)")

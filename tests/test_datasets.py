@@ -13,7 +13,18 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fslkit import maml
-from fslkit.datasets import balls, cifar_fs, drawings, features, images, omniglot, sources, streams, study_files
+from fslkit.datasets import (
+    backbones,
+    balls,
+    cifar_fs,
+    drawings,
+    features,
+    images,
+    omniglot,
+    sources,
+    streams,
+    study_files,
+)
 from fslkit.datasets.episodes import EpisodeSampler
 
 
@@ -114,12 +125,12 @@ def test_without_data_auto_announces_a_stand_in_and_a_name_gives_the_remedy(no_d
     assert len(maml.sampler(splits.train, recipe, training=True).examples) == 8 * len(splits.train)
     assert len(maml.sampler(splits.validation, recipe).examples) == len(splits.validation)
 
-    found = features.load_features("auto", n_images=6)
+    found = features.from_glyphs(6)
     assert found.test.stand_in and found.validation.examples.shape == (16, 6, 512)
     assert not set(found.test.names) & set(found.validation.names)
     for load, name in [
         (omniglot.load_characters, "omniglot"),
-        (features.load_features, "cifar-fs"),
+        (cifar_fs.load_cifar_fs, "val"),
         (streams.load_streams, "study"),
     ]:
         with pytest.raises(sources.DataUnavailable, match="FSLKIT_OFFLINE forbids .* set FSLKIT_DATA"):
@@ -200,18 +211,18 @@ def test_cifar_100_is_downloaded_or_unpacked(supplied, cifar_archive, no_data, m
         cifar_fs.load_cifar_fs("val", 2)
 
 
-@pytest.mark.parametrize("split", ["val", "novel"])
+@pytest.mark.parametrize("split", ["base", "val", "novel"])
 def test_real_cifar_fs_has_the_listed_classes(split, real):
     assert list(images.read_class_files(real(f"cifar-fs/{split}.zip"), depth=1)) == cifar_fs.CLASSES[split]
 
 
-def test_features_are_extracted_once_and_do_not_depend_on_their_batch(cifar_archive, monkeypatch):
+def test_features_are_extracted_once_and_do_not_depend_on_their_batch(cifar_archive):
     network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-    monkeypatch.setattr(features, "_pretrained", lambda: (network, torch.tensor(0.0), torch.tensor(1 / 255)))
-    first = features.load_features("cifar-fs", 2, 40)
-    torch.testing.assert_close(first.test.examples, first.test_images.examples[..., 0, 0].float())
-    monkeypatch.setattr(features, "_pretrained", lambda: pytest.fail("the cache was not used"))
-    assert torch.equal(features.load_features("cifar-fs", 2, 40).test.examples, first.test.examples)
+    backbone = backbones.from_module("means", network, size=40)
+    first = features.from_cifar_fs(backbone, 2)
+    torch.testing.assert_close(first.test.examples, first.pictures.examples[..., 0, 0] / 255)
+    unloadable = backbone._replace(load=lambda: pytest.fail("the cache was not used"))
+    assert torch.equal(features.from_cifar_fs(unloadable, 2).test.examples, first.test.examples)
 
 
 def test_a_study_file_is_downloaded_only_with_the_right_checksum(server, no_data, monkeypatch):

@@ -1,15 +1,17 @@
 import math
 from dataclasses import replace
 
+import literal
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fslkit import firth
+from fslkit import FirthClassifier, firth
+from fslkit.datasets import cifar_fs
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.firth import heads
-from fslkit.firth.loss import logit_gradient
+from fslkit.firth import calibration, heads
+from fslkit.firth.loss import soft_counts
 
 LOGITS, LABELS = torch.tensor([[2, 0, -1], [0.5, 0.5, 1.5]], dtype=torch.float64), torch.tensor([0, 1])
 
@@ -20,7 +22,7 @@ def test_loss_and_gradient_have_their_worked_values():
     loss = firth.firth_loss(logits, LABELS, 0.5)
     assert loss.item() == pytest.approx(1.6243013834, abs=1e-9)
     expected = torch.tensor([[0.0495127, 0.0023131, -0.0518258], [0.0756228, -0.4243772, 0.3487543]]).double()
-    by_hand = logit_gradient(LOGITS.T, F.one_hot(LABELS, 3).T, 0.5).T / 2
+    by_hand = (1.5 * LOGITS.softmax(1) - soft_counts(F.one_hot(LABELS, 3).double(), 0.5)) / 2
     for gradient in (torch.autograd.grad(loss, logits)[0], by_hand):
         torch.testing.assert_close(gradient, expected, atol=1e-7, rtol=0)
 
@@ -34,70 +36,149 @@ def test_penalty_is_the_fisher_determinant_up_to_a_constant():
     assert log_determinant == pytest.approx(-6 * penalty + 2 * math.log(3) + 2 * math.log((x @ x.T).det()), abs=1e-9)
 
 
-def converged(x, labels, lam):
+def long_sgd(x, labels, lam):
     head = replace(firth.LINEAR, lr=0.2, batch_size=len(x))
-    start, orders = torch.zeros(1, labels.max() + 1, x.shape[1]).double(), torch.arange(len(x)).expand(1500, -1)
-    return heads.fit(head, x[None], labels[None], start, orders, [firth.Penalty(lam)])[0, 0]
+    start, orders = torch.zeros(1, x.shape[1] + 1, labels.max() + 1).double(), torch.arange(len(x)).expand(1500, -1)
+    return heads.fit(head, x[None], labels[None], [start], orders, [firth.Penalty(lam)])[0][0, :, 0]
 
 
-def test_converged_fit_to_independent_rows_has_its_closed_form():
-    x, labels = heads.inputs(firth.LINEAR, torch.randn(5, 12).double()), torch.arange(5)
-    weights = converged(x, labels, lam=1.0)
-    torch.testing.assert_close((x @ weights.T).softmax(1), 0.1 + 0.5 * torch.eye(5).double())
-    torch.testing.assert_close(weights.T, math.log(6) * x.pinverse() @ (torch.eye(5).double() - 0.2))
+def test_long_sgd_on_independent_rows_has_its_closed_form():
+    x, labels = F.pad(torch.randn(5, 12).double(), (0, 1), value=1.0), torch.arange(5)
+    weights = long_sgd(x[:, :-1], labels, lam=1.0)
+    torch.testing.assert_close((x @ weights).softmax(1), 0.1 + 0.5 * torch.eye(5).double())
+    torch.testing.assert_close(weights, math.log(6) * x.pinverse() @ (torch.eye(5).double() - 0.2))
 
 
-def test_converged_fit_adds_one_half_to_each_cell():
-    x = heads.inputs(firth.LINEAR, torch.tensor([[0.0]] * 5 + [[1.0]] * 5).double())
-    weights = converged(x, torch.tensor([0] * 6 + [1] * 4), lam=0.2)
-    assert (weights[1] - weights[0]).tolist() == pytest.approx([math.log(33), math.log(1 / 11)], abs=1e-6)
+def test_long_sgd_adds_one_half_to_each_cell():
+    weights = long_sgd(torch.tensor([[0.0]] * 5 + [[1.0]] * 5).double(), torch.tensor([0] * 6 + [1] * 4), lam=0.2)
+    assert (weights[:, 1] - weights[:, 0]).tolist() == pytest.approx([math.log(33), math.log(1 / 11)], abs=1e-6)
 
 
-def torch_loop(head, features, labels, start, orders, penalty):
-    """One episode and one penalty with an ordinary module and optimiser. Returns a function from features to logits."""
-    layer = torch.nn.Linear(features.shape[1], len(start), bias=not head.cosine).double()
-    layer.weight.data = start[:, : features.shape[1]].clone()
-    if head.cosine:
-        torch.nn.utils.parametrizations.weight_norm(layer)
-    else:
-        layer.bias.data.zero_()
-
-    def model(x):
-        return head.scale * layer(x / (x.norm(dim=1, keepdim=True) + 1e-5)) if head.cosine else layer(x)
-
-    optimiser = torch.optim.SGD(layer.parameters(), head.lr, head.momentum, head.dampening, head.weight_decay)
-    for order in orders:
-        for rows in order.split(head.batch_size):
-            loss = firth.firth_loss(model(features[rows]), labels[rows], penalty.lam)
-            loss += penalty.l2 * torch.cat([weight.flatten() for weight in layer.parameters()]).square().mean()
-            optimiser.zero_grad()
-            (loss if head.cosine else loss * len(rows) / head.batch_size).backward()
-            optimiser.step()
-    return model
+HEADS = pytest.mark.parametrize("head", [firth.LINEAR, firth.MLP, firth.COSINE], ids=["linear", "mlp", "cosine"])
 
 
-@pytest.mark.parametrize("head", [firth.LINEAR, firth.COSINE], ids=["linear", "cosine"])
+@HEADS
 @pytest.mark.parametrize("n_features", [6, 40])
 def test_batched_fit_equals_a_torch_loop(head, n_features, generator):
     features, query = torch.randn(2, 2, 15, n_features).double()
     features[:, 1] = features[:, 0]  # a repeated row makes the span smaller than it looks
-    labels, orders = torch.arange(3).repeat(2, 5), torch.rand(8, 15).argsort()
-    start = heads.initial_weights(head, 2, 3, n_features, generator).double()
-    penalties = [firth.Penalty(), firth.Penalty(lam=3), firth.Penalty(l2=30)]
-    weights = heads.fit(head, heads.inputs(head, features), labels, start, orders, penalties)
+    labels, orders = torch.tensor([0] * 8 + [1] * 5 + [2] * 2).repeat(2, 1), torch.rand(8, 15).argsort()
+    start = [layer.double() for layer in heads.initial_weights(head, 2, 3, n_features, generator)]
+    penalties = [firth.Penalty(), *(firth.Penalty(**{name: 3}) for name in firth.Penalty._fields)]
+    found = heads.logits(head, heads.fit(head, features, labels, start, orders, penalties), query)
     for episode in range(2):
         for column, penalty in enumerate(penalties):
-            model = torch_loop(head, features[episode], labels[episode], start[episode], orders, penalty)
-            found = heads.inputs(head, query[episode]) @ weights[episode, column].T
-            torch.testing.assert_close(found, model(query[episode]))
+            own = [layer[episode] for layer in start]
+            model = literal.torch_loop(head, features[episode], labels[episode], own, orders, penalty)
+            torch.testing.assert_close(found[episode, :, column], model(query[episode]))
 
 
-@pytest.mark.parametrize("head", [firth.LINEAR, firth.COSINE], ids=["linear", "cosine"])
-def test_episodes_are_paired_and_the_heads_learn(head, generator):
-    classes = Classes(torch.randn(6, 1, 30) + 1.5 * torch.randn(6, 30, 30), tuple("abcdef"), "clusters")
-    episodes = EpisodeSampler(classes, 4, 5, 25).sample(6, generator)
-    found = firth.accuracies(replace(head, n_epochs=60), episodes, [firth.Penalty(1), firth.Penalty(1)], generator)
+def clusters(n_features=30):
+    examples = torch.randn(6, 1, n_features) + 1.5 * torch.randn(6, 30, n_features)
+    return Classes(examples, tuple("abcdef"), "clusters")
+
+
+@HEADS
+def test_episodes_are_paired_whatever_the_chunks_and_the_heads_learn(head, monkeypatch):
+    episodes, head = EpisodeSampler(clusters(), 4, 5, 25).sample(3, torch.Generator()), replace(head, n_epochs=60)
+    found = firth.accuracies(head, episodes, [firth.Penalty(1), firth.Penalty(1)], torch.Generator())
     assert torch.equal(found[:, 0], found[:, 1]) and 45 < found.mean() < 100  # chance is 25
+    monkeypatch.setitem(heads.CHUNK, "cpu", 1)
+    assert torch.equal(firth.accuracies(head, episodes, [firth.Penalty(1)], torch.Generator()), found[:, :1])
+
+
+def test_an_imbalanced_batch_keeps_the_first_examples_of_each_class_and_every_query(generator):
+    whole = EpisodeSampler(clusters(), 3, 4, 2).sample(2, generator)
+    cut = whole.with_shots([1, 4, 2])
+    assert cut.support_labels.tolist() == [[0, 1, 1, 1, 1, 2, 2]] * 2 and cut.query is whole.query
+    assert torch.equal(cut.support, whole.support[:, [0, 4, 5, 6, 7, 8, 9]])
+
+
+@pytest.mark.parametrize(("n_features", "scale"), [(5, 1), (40, 1), (40, 30), (40, 0.01)])
+def test_converged_fit_equals_scikit_learn(n_features, scale, generator):
+    support, labels, query, _ = (
+        EpisodeSampler(clusters(n_features), 4, 5, 5).sample(2, generator).with_shots([5, 1, 3, 5])
+    )
+    support, query = (scale * (part.double() + 3) for part in (support, query))
+    weights, biases = firth.fit_converged(support, labels, [0, 0.5], tol=1e-9)
+    for episode in range(2):
+        for column, lam in enumerate([0, 0.5]):
+            model = literal.scikit_learn(support[episode], labels[episode], lam, tol=1e-12, solver="newton-cholesky")
+            found = (weights[episode, column] @ query[episode].T + biases[episode, column]).softmax(0).T
+            assert found.numpy() == pytest.approx(model.predict_proba(query[episode]), abs=1e-5)
+
+
+def test_nearest_mean_equals_scikit_learns(generator):
+    from sklearn.neighbors import NearestCentroid
+
+    episodes = EpisodeSampler(clusters(), 4, 5, 25).sample(3, generator).with_shots([5, 2, 3, 5])
+    expected = [100 * NearestCentroid().fit(x, y).score(*query) for x, y, *query in episodes.unbind()]
+    assert firth.nearest_mean_accuracies(episodes).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("lam", ["exact", 0.3])
+def test_small_fits_equal_the_classifier(lam):
+    x, labels = F.pad(torch.randn(4, 15, 2).double(), (0, 1), value=1.0), torch.arange(3).repeat(4, 5)
+    for rows, weights in zip(x, firth.fit_small(x, labels, 3, lam), strict=True):
+        model = FirthClassifier(lam).fit(rows[:, :2], labels[0])
+        assert weights[:, :2].numpy() == pytest.approx(model.coef_, abs=1e-4)
+
+
+def test_calibrated_samples_have_the_worked_mean_and_covariance(generator):
+    square = 1.5**0.5 * torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])  # its covariance is I
+    classes = [torch.tensor(mean) + size**0.5 * square for mean, size in [([0, 0], 1), ([2, 0], 3), ([10, 10], 9)]]
+    x = torch.tensor([[1.0, 9.0]]).sqrt()
+    samples = calibration.calibrated_samples(x, firth.base_statistics(classes), 400_000, generator)[0]
+    torch.testing.assert_close(samples.mean(0), torch.ones(2), atol=0.01, rtol=0)
+    torch.testing.assert_close(samples.T.cov(), 2 * torch.eye(2) + 0.21, atol=0.02, rtol=0)
+
+
+def test_calibration_agrees_with_numpy_and_scikit_learn_on_singular_base_classes(generator):
+    classes, base = clusters(12), list(torch.rand(5, 4, 12) * torch.arange(12))
+    episodes = EpisodeSampler(replace(classes, examples=classes.examples.exp()), 3, 2, 25).sample(4, generator)
+    for n_samples, tolerance in [(0, 1e-4), (600, 3)]:
+        found = firth.calibrated_accuracies(episodes, firth.base_statistics(base), [0.1], n_samples, generator)
+        moments = literal.moments(base)
+        expected = [literal.dc_numpy(episode, *moments, 0.1, n_samples, tol=1e-8) for episode in episodes.unbind()]
+        assert found.mean().item() == pytest.approx(sum(expected) / 4, abs=tolerance)
+    with pytest.raises(ValueError, match="not negative"):
+        firth.calibrated_accuracies(episodes._replace(query=-episodes.query), None, [0], 0, generator)
+
+
+def test_wrn_28_10_has_its_known_size():
+    with torch.device("meta"):
+        model = firth.S2M2(28, 10)
+        assert model(torch.empty(2, 3, 32, 32)).shape == (2, 640)
+    body = sum(weight.numel() for part in (model.stages, model.norm) for weight in part.parameters())
+    assert body + 6410 == 36_479_194  # with the usual linear head for ten classes
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_mixing_in_all_of_a_partner_gives_that_partners_features(place):
+    model, images, partners = firth.S2M2(10, 1).eval(), torch.rand(3, 3, 16, 16), torch.tensor([2, 0, 1])
+    torch.testing.assert_close(model(images, place, 0.0, partners), model(images)[partners])
+    assert not torch.allclose(model(images, place, 0.5, partners), model(images)) and model(images).min() >= 0
+
+
+def test_both_phases_of_s2m2_learn(generator):
+    model, images, labels = firth.S2M2(10, 1, n_classes=4, scale=10), torch.rand(4, 3, 8, 8), torch.arange(4)
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(40):
+        optimiser.zero_grad()
+        (model.rotation_loss(images, labels) + model.mixup_loss(images, labels, generator)).backward()
+        optimiser.step()
+    features = model(torch.cat([images.rot90(turns, (2, 3)) for turns in range(4)]))
+    assert model.rotations(features).argmax(1).tolist() == [0] * 4 + [1] * 4 + [2] * 4 + [3] * 4
+    assert model.classes(features).argmax(1).tolist() == [0, 1, 2, 3] * 4
+
+
+def test_a_training_batch_is_shifted_and_mirrored_but_keeps_its_labels(generator):
+    images = torch.zeros(3, 2, 3, 32, 32, dtype=torch.uint8)
+    images[range(3), :, range(3), 16, 8] = 255
+    batch, labels = cifar_fs.random_batch(Classes(images, tuple("rgb"), "dots"), 600, generator)
+    _, channel, down, across = batch.nonzero().T
+    assert torch.equal(channel, labels) and set(down.tolist()) == set(range(12, 21))
+    assert set(across.tolist()) == {*range(4, 13), *range(19, 28)}
 
 
 def test_geometric_estimates_have_their_exact_means(generator):

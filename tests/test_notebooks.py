@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ import torch
 from fslkit import _files, cli
 from fslkit.runs import claims, parameters, storage
 
-NAMES = sorted(path.stem for path in _files.NOTEBOOKS.glob("*.ipynb"))
+NAMES = _files.notebook_names()
 FSLKIT = [sys.executable, "-m", "fslkit"]
 
 
@@ -57,12 +56,20 @@ def test_every_notebook_runs_on_whatever_data_is_at_hand(tmp_path):
         assert np.frombuffer(frames[0], np.uint8).max() > 240
 
 
-def test_a_copy_without_data_or_network_runs_and_says_so(tmp_path):
-    for folder in ("fslkit", "notebooks", "weights", "results/maml", "results/moca"):
-        shutil.copytree(_files.HOME / folder, tmp_path / folder)
-    environment = os.environ | {"FSLKIT_DATA": "", "PYTHONPATH": str(tmp_path)}
-    subprocess.run([*FSLKIT, "run", "--profile", "smoke"], cwd=tmp_path, env=environment, check=True)
-    (root,) = (tmp_path / "results/runs").iterdir()
+def test_the_wheel_runs_without_data_or_network_and_writes_only_here_and_in_the_cache(tmp_path):
+    site, home, here = (tmp_path / name for name in ("site", "home", "here"))
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index", "--target"]
+    subprocess.run([*install, site, _files.HOME], check=True)
+    installed = set(site.rglob("*"))
+    home.mkdir()
+    here.mkdir()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "HF_"))}
+    environment |= {"FSLKIT_DATA": "", "PYTHONPATH": str(site), "HOME": str(home)}
+    command = [site / "bin/fslkit", "run", "--profile", "smoke"]
+    done = subprocess.run(command, cwd=here, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stdout + done.stderr
+    assert set(site.rglob("*")) == installed and {path.name for path in home.iterdir()} <= {".cache", "Library"}
+    (root,) = (here / "results/runs").iterdir()
     table, page = check_folder(root, NAMES)
     assert table[table.verdict != "not comparable"].claim.tolist() == ["firth.geometric", "moca.sinusoid.alpaca"]
     for name in ("maml_omniglot", "firth_features"):

@@ -200,3 +200,14 @@ def test_users_text_stays_text_in_the_report_and_the_command(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;b&gt;" in page and "<b>" not in page
     assert shlex.split(json.loads((tmp_path / "story/run.json").read_text())["command"])[-1] == text
+
+
+def test_a_loop_refuses_parameters_that_changed_after_its_run_began(tmp_path, monkeypatch):
+    cells = ["# Parameters\nlr = 1"]
+    monkeypatch.setattr("fslkit.runs.run._parameter_cells", lambda: list(cells))
+    run = Run("toy", BASE | {"out": str(tmp_path)})
+    cells.append(cells[0])
+    assert list(run.resumable("loop", 2)) == [0, 1]
+    cells.append("# Parameters\nlr = 2")
+    with pytest.raises(RuntimeError, match="parameters have changed"):
+        run.resumable("loop", 2)

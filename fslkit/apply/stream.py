@@ -1,13 +1,12 @@
 """MOCA on a user's table, in row order and with no training."""
 
-import re
 from pathlib import Path
 
 import pandas as pd
 import torch
 
 from fslkit import _files
-from fslkit.datasets.tables import NUMBER, Table, read_table
+from fslkit.datasets.tables import Table, as_text, read_table
 from fslkit.moca import _untrained
 from fslkit.plots import streams
 from fslkit.runs import parameters
@@ -30,11 +29,9 @@ def stream_file(
     features  the columns to predict from; None takes every other column of numbers
     hazard    the chance of a switch at each row
     """
-    file, out = Path(file).expanduser(), Path(out).expanduser()
+    file, out = Path(file).expanduser(), _files.csv_path(out)
     hazard = parameters.convert("hazard", hazard, parameters.number(0, 1))
     task = parameters.convert("task", task, parameters.one_of("auto", "regression", "classification"))
-    if out.suffix.lower() != ".csv" or out.is_dir():
-        raise ValueError(f"The output must be a file whose name ends in .csv, not {out}.")
     table = read_table(file, target)
     if out.exists() and out.samefile(file):
         raise ValueError(f"{out} is the input. Choose another name for the output.")
@@ -57,7 +54,7 @@ def stream_file(
     else:
         guesses = progress(_untrained.classify(x, torch.tensor(codes), hazard), "rows", total=len(x), delay=3)
         result = pd.DataFrame(guesses, columns=["prediction", "probability", "switch_probability", "run_length"])
-        saved = result.assign(prediction=result.prediction.map(dict(enumerate(map(_as_text, labels)))))
+        saved = result.assign(prediction=result.prediction.map(dict(enumerate(map(as_text, labels)))))
         result["prediction"] = result.prediction.map(dict(enumerate(labels)))
 
     switches = _switches(result.run_length.tolist())
@@ -106,8 +103,3 @@ def _switches(run_lengths: list[int]) -> list[int]:
     while starts[-1] > 0:
         starts.append(starts[-1] - 1 - run_lengths[starts[-1] - 1])
     return starts[-2:0:-1]
-
-
-def _as_text(label: str) -> str:
-    """A spreadsheet would run a cell that opens like a formula. An apostrophe keeps it text."""
-    return f"'{label}" if label.startswith(tuple("=+-@")) and not re.fullmatch(NUMBER, label) else label

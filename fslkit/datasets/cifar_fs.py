@@ -3,12 +3,19 @@
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from fslkit import _files
 from fslkit.datasets import sources
 from fslkit.datasets.images import Classes, decode, read_class_files
 
 CLASSES = {
+    "base": """apple aquarium_fish bear bee bottle bowl boy bridge bus can castle caterpillar chair clock cloud
+        cockroach couch cup dinosaur dolphin elephant forest girl hamster house kangaroo keyboard lawn_mower lion lizard
+        lobster mountain mouse mushroom oak_tree orange orchid palm_tree pear pine_tree plate porcupine possum rabbit
+        raccoon ray road seal shrew skunk skyscraper snake spider squirrel streetcar sunflower tank tiger train trout
+        tulip turtle willow_tree wolf""".split(),
     "val": """beaver beetle butterfly camel cattle crab crocodile flatfish lamp maple_tree motorcycle otter sea shark
         television tractor""".split(),
     "novel": """baby bed bicycle chimpanzee fox leopard man pickup_truck plain poppy rocket rose snail sweet_pepper
@@ -18,12 +25,14 @@ FOLDER = "cifar-100-python"
 
 
 def load_cifar_fs(split: str, n_images: int = 600) -> Classes:
-    """The first images of each class of "val" or "novel", as uint8 (class, n_images, 3, 32, 32)."""
+    """The first images of each class of "base", "val" or "novel", as uint8 (class, n_images, 3, 32, 32)."""
     names = CLASSES[split]
     source = sources.find(f"cifar-fs/{split}.zip", f"cifar-fs/{split}")
     if source is None:
         return Classes(_from_cifar_100(names, n_images), tuple(names), "CIFAR-FS")
     files = read_class_files(source, depth=1)
+    if split == "base":  # a copy may hold only a part of these, which is still enough to train on
+        n_images = max(2, min(n_images, *(len(files.get(name, {})) for name in names)))
     for name in names:
         if len(files.get(name, {})) < n_images:
             raise ValueError(f"{source} holds {len(files.get(name, {}))} images of {name}, and {n_images} are needed.")
@@ -31,7 +40,16 @@ def load_cifar_fs(split: str, n_images: int = 600) -> Classes:
     return Classes(decode(chosen, "RGB", 32), tuple(names), "CIFAR-FS")
 
 
-def _from_cifar_100(names: list[str], n_images: int) -> torch.Tensor:
+def random_batch(classes: Classes, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Images (size, 3, 32, 32) from 0 to 1, each shifted by up to 4 pixels and mirrored by chance, and their labels."""
+    labels, rows = (torch.randint(count, [size], generator=generator) for count in classes.examples.shape[:2])
+    padded = F.pad(classes.examples[labels, rows] / 255, (4, 4, 4, 4), mode="reflect")
+    down, across = torch.randint(9, (2, size, 1), generator=generator) + torch.arange(32)
+    across = across.where(torch.rand(size, 1, generator=generator) < 0.5, across.flip(1))
+    return padded.take_along_dim(down[:, None, :, None], 2).take_along_dim(across[:, None, None], 3), labels
+
+
+def _from_cifar_100(names: list[str], n_images: int) -> Tensor:
     from torchvision.datasets import CIFAR100
 
     folder = sources.find(FOLDER) or _unpack() or _download()

@@ -1,6 +1,7 @@
 """Draw N-way K-shot episodes from an array of classes, by tensor indexing alone."""
 
 import random
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,12 @@ class Episodes(NamedTuple):
     def to(self, device: torch.device | str) -> "Episodes":
         """The same episodes on another device."""
         return Episodes(*(part.to(device) for part in self))
+
+    def with_shots(self, counts: Sequence[int]) -> "Episodes":
+        """An imbalanced batch, in which each class keeps only that many of its support examples."""
+        n_shot = self.support.shape[1] // len(counts)
+        kept = (torch.arange(n_shot) < torch.tensor(counts)[:, None]).flatten()
+        return self._replace(support=self.support[:, kept], support_labels=self.support_labels[:, kept])
 
     def unbind(self) -> list["Episodes"]:
         """The episodes of a batch, one by one."""

@@ -1,85 +1,107 @@
-"""Frozen features of validation and test classes: CIFAR-FS through a pretrained backbone, or a stand-in."""
+"""Frozen features of validation and test classes: from CIFAR-FS, a user's images or files, or a stand-in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fslkit.datasets import cifar_fs, glyphs, sources
+from fslkit.datasets import backbones, cifar_fs, feature_files, glyphs, sources, user_images
+from fslkit.datasets.backbones import Backbone, Progress
 from fslkit.datasets.images import Classes
-
-BACKBONE = "resnet18.a1_in1k"
-Progress = Callable[[Iterable, str], Iterable]
 
 
 class Features(NamedTuple):
-    """Features (class, example, feature) of 16 validation and 20 test classes, and the test classes' images."""
+    """Validation and test classes whose examples are (class, example, feature)."""
 
     validation: Classes
     test: Classes
-    test_images: Classes
+    base: Callable[[], list[Tensor]] | None  # loads each base class's (example, feature), if there are base classes
+    pictures: Classes | None = None  # some of the test images, to show
+    origin: tuple[str, str] | None = None  # the data set and backbone, if these are the authors' own features
 
 
-def load_features(
-    dataset: str = "auto",
+def from_cifar_fs(
+    backbone: Backbone,
     n_images: int = 100,
-    size: int = 128,
     device: torch.device | str = "cpu",
     progress: Progress = lambda items, label: items,
 ) -> Features:
-    """Load "cifar-fs" at `size` pixels, "glyphs" for the embedded stand-in, or "auto" for the first that can be had."""
-    real, stand_in = partial(_cifar_fs, n_images, size, device, progress), partial(_glyphs, n_images)
-    if dataset == "auto":
-        return sources.real_or_stand_in(real, stand_in)
-    return {"cifar-fs": real, "glyphs": stand_in}[dataset]()
-
-
-def _cifar_fs(n_images: int, size: int, device: torch.device | str, progress: Progress) -> Features:
-    backbone = cache(_pretrained)  # loaded only if some features are not cached
-
-    @torch.no_grad()
-    def extract(images: Tensor) -> Tensor:
-        network, mean, deviation = backbone()
-        network = network.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        features = []
-        for batch in progress(images.flatten(0, 1).split(20), "features"):
-            batch = ((batch / 255 - mean) / deviation).to(device, memory_format=torch.channels_last)
-            features.append(network(F.interpolate(batch, size, mode="bicubic")).cpu())
-        return torch.cat(features).unflatten(0, images.shape[:2])
+    """The first images of CIFAR-FS's 16 validation and 20 test classes, and up to 200 of each of its base classes."""
 
     def features_of(images: Classes) -> Classes:
-        name = f"features-{BACKBONE}-{size}-{sources.fingerprint(images.examples)}"
-        features = sources.cached(name, partial(extract, images.examples))
-        return replace(images, examples=features, source=f"CIFAR-FS through {BACKBONE} at {size} pixels")
+        found = backbones.extract(backbone, images.examples.flatten(0, 1), device, progress)
+        return Classes(found.unflatten(0, (len(images), -1)), images.names, f"CIFAR-FS through {backbone.name}")
+
+    def base() -> list[Tensor]:
+        return list(features_of(cifar_fs.load_cifar_fs("base", min(n_images, 200))).examples)
 
     validation, test = (cifar_fs.load_cifar_fs(split, n_images) for split in ("val", "novel"))
-    return Features(features_of(validation), features_of(test), test)
+    return Features(features_of(validation), features_of(test), base, test)
 
 
-def _pretrained() -> tuple[nn.Module, Tensor, Tensor]:
-    """The backbone in evaluation mode, and the mean and deviation (3, 1, 1) that it expects of its input."""
-    import timm
-    from huggingface_hub import hf_hub_download
-
-    try:
-        file = hf_hub_download(f"timm/{BACKBONE}", "model.safetensors", local_files_only=sources.offline())
-    except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
-        raise sources.DataUnavailable(
-            f"timm/{BACKBONE} is not in the Hugging Face cache and could not be downloaded ({type(error).__name__}). "
-            "Run once while online, without FSLKIT_OFFLINE."
-        ) from error
-    network = timm.create_model(BACKBONE, pretrained=True, num_classes=0, pretrained_cfg_overlay={"file": file})
-    config = timm.data.resolve_model_data_config(network)
-    mean, deviation = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
-    return network.eval(), mean, deviation
+def from_folder(
+    folder: Path | str,
+    backbone: Backbone,
+    n_needed: int = 2,
+    device: torch.device | str = "cpu",
+    progress: Progress = lambda items, label: items,
+) -> Features:
+    """A folder of images for each class, of which each needs `n_needed`. Half of the classes validate."""
+    files = user_images.find_classes(folder)
+    _check_sizes(folder, {name: len(paths) for name, paths in files.items()}, 4, n_needed)
+    found = backbones.extract(backbone, [path for paths in files.values() for path in paths], device, progress)
+    rows = dict(zip(files, found.split([len(paths) for paths in files.values()]), strict=True))
+    return Features(*_halves(_equally_large(rows, f"{Path(folder).resolve().name} through {backbone.name}")), None)
 
 
-def _glyphs(n_images: int) -> Features:
-    """Noisy glyphs through a small network that was trained briefly on 64 other glyphs."""
+def from_files(path: Path | str, n_needed: int = 2) -> Features:
+    """The files that `feature_files.find_splits` finds. Without a validation file, half of the classes validate."""
+    files = feature_files.find_splits(path)
+    widths: set[int] = set()
+
+    def read(split: str, n_classes: int, n_rows: int) -> dict[str, Tensor]:
+        rows = feature_files.read_features(files[split])
+        _check_sizes(files[split], {name: len(each) for name, each in rows.items()}, n_classes, n_rows)
+        widths.add(next(iter(rows.values())).shape[1])
+        if len(widths) > 1:
+            raise ValueError(f"{files[split]} and {files['novel']} differ in their numbers of features: {widths}.")
+        return rows
+
+    source = f"the features in {files['novel'].name}"
+    base = (lambda: list(read("base", 2, 2).values())) if "base" in files else None
+    if "val" not in files:
+        return Features(*_halves(_equally_large(read("novel", 4, n_needed), source)), base)
+    test, validation = (_equally_large(read(split, 2, n_needed), source) for split in ("novel", "val"))
+    return Features(validation, test, base, origin=feature_files.origin(files["novel"]))
+
+
+def _check_sizes(path: Path | str, sizes: dict[str, int], n_classes: int, n_examples: int) -> None:
+    if len(sizes) < n_classes:
+        raise ValueError(f"{path} holds {len(sizes)} classes, and {n_classes} are needed: two validate, and two test.")
+    name = min(sizes, key=sizes.__getitem__)
+    if sizes[name] < n_examples:
+        raise ValueError(
+            f"{path} has too few examples of class {name!r}: {sizes[name]}, where the shots and a query need "
+            f"{n_examples}. Add some, remove that class, or lower n_shot."
+        )
+
+
+def _equally_large(rows: dict[str, Tensor], source: str) -> Classes:
+    smallest = min(map(len, rows.values()))
+    return Classes(torch.stack([each[:smallest] for each in rows.values()]), tuple(rows), source)
+
+
+def _halves(classes: Classes) -> tuple[Classes, Classes]:
+    order = sources.fixed_shuffle(classes.names)
+    return classes.select(order[: len(order) // 2]), classes.select(order[len(order) // 2 :])
+
+
+def from_glyphs(n_images: int) -> Features:
+    """The embedded stand-in: noisy glyphs through a small network that was trained briefly on 64 other glyphs."""
     generator = torch.Generator().manual_seed(0)
     images = glyphs.load_glyphs(n_images, n_glyphs=100)
     noisy = images.examples + 0.5 * torch.randn(images.examples.shape, generator=generator)
@@ -104,4 +126,4 @@ def _glyphs(n_images: int) -> Features:
     def features_of(classes: Classes) -> Classes:
         return replace(classes, examples=torch.stack([body.eval()(row).detach() for row in classes.examples]))
 
-    return Features(features_of(validation), features_of(test), test)
+    return Features(features_of(validation), features_of(test), lambda: list(features_of(base).examples), test)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fslkit.datasets import glyphs, sources
+from fslkit.datasets import glyphs, sources, user_images
 from fslkit.datasets.images import Classes, ClassFiles, decode, read_class_files
 
 PARTS = {"images_background": 964, "images_evaluation": 659}
@@ -21,14 +21,17 @@ class Splits(NamedTuple):
     test: Classes
 
 
-def load_characters(dataset: str = "auto") -> Classes:
+def load_characters(dataset: str = "auto", n_needed: int = 2) -> Classes:
     """Drawings as float (character, 20, 1, 28, 28), with ink 0 and paper 1. Names are "alphabet/character".
 
-    `dataset` is "omniglot", "glyphs" for the embedded stand-in, or "auto" for the first that can be had.
+    `dataset` is "omniglot", "glyphs" for the embedded stand-in, or "auto" for the first that can be had. Anything else
+    is a user's folder per class, whose classes need `n_needed` drawings each, and are cut to the size of the smallest.
     """
     if dataset == "auto":
         return sources.real_or_stand_in(_load_omniglot, glyphs.load_glyphs)
-    return {"omniglot": _load_omniglot, "glyphs": glyphs.load_glyphs}[dataset]()
+    if dataset in ("omniglot", "glyphs"):
+        return _load_omniglot() if dataset == "omniglot" else glyphs.load_glyphs()
+    return user_images.load_drawings(dataset, n_needed)
 
 
 def _load_omniglot() -> Classes:
@@ -66,9 +69,20 @@ def split_characters(characters: Classes, split: str = "study") -> Splits:
     alphabets  the background alphabets train (827) and validate (137); the evaluation alphabets test (659)
     """
     n = len(characters)
-    order = torch.arange(n)
+    order = sources.fixed_shuffle(characters.names) if split == "paper" else torch.arange(n)
     ends = (827, PARTS["images_background"]) if split == "alphabets" else (N_TRAIN, N_TRAIN + N_VALIDATION)
-    if split == "paper":  # sorting by a hash gives the same shuffle in every version of every library
-        order = torch.tensor(sorted(range(n), key=lambda row: sources.fingerprint(characters.names[row])))
     parts = order.tensor_split([round(end * n / N_CHARACTERS) for end in ends])
     return Splits(*(characters.select(rows) for rows in parts))
+
+
+def split_own(classes: Classes, n_way: int) -> Splits:
+    """After one fixed shuffle, a tenth of a user's classes validate and a fifth test, but at least `n_way` each."""
+    n = len(classes)
+    if n < 3 * n_way:
+        raise ValueError(
+            f"Found {n} classes in {classes.source}, and n_way={n_way} needs {3 * n_way}: that many each to train, "
+            "validate and test. Add classes, or lower n_way."
+        )
+    n_validation, n_test = max(n_way, n // 10), max(n_way, n // 5)
+    parts = sources.fixed_shuffle(classes.names).split([n - n_validation - n_test, n_validation, n_test])
+    return Splits(*(classes.select(rows) for rows in parts))

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -18,7 +18,7 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 30
 
 
-class DataUnavailable(RuntimeError):
+class DataUnavailable(OSError):
     """The data is not on disk and could not be downloaded."""
 
 
@@ -83,6 +83,11 @@ def fingerprint(*parts: Tensor | bytes | str) -> str:
             part = part.detach().cpu().numpy().tobytes()
         digest.update(part.encode() if isinstance(part, str) else part)
     return digest.hexdigest()[:16]
+
+
+def fixed_shuffle(names: Sequence[str]) -> Tensor:
+    """An order of these names. Sorting by a hash gives the same one in every version of every library."""
+    return torch.tensor(sorted(range(len(names)), key=lambda row: fingerprint(names[row])))
 
 
 def cached(name: str, compute: Callable[[], Tensor]) -> Tensor:

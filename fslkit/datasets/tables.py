@@ -3,6 +3,8 @@
 import csv
 import difflib
 import io
+import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,16 +61,24 @@ class Table(NamedTuple):
             raise ValueError(f"{self.path}: {value!r} in column {name!r}, row {row} (counting from 0), {reason}.")
 
 
-def read_table(path: Path, column: str) -> Table:
-    """Read UTF-8 text with commas, semicolons or tabs. The header is the line that names `column`."""
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that opens like a formula. An apostrophe keeps it text."""
+    return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) and not re.fullmatch(NUMBER, cell) else cell
+
+
+def read_table(path: Path, column: str, lower: bool = False) -> Table:
+    """Read UTF-8 text with commas, semicolons or tabs. The header is the line that names `column`.
+
+    With `lower`, the names of the columns are taken in lower case.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB. Split it.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     lines = text.split("\n", HEADER_LINES)
-    start, separator = _find_header(path, lines[:HEADER_LINES], column)
+    start, separator = _find_header(path, [each.lower() if lower else each for each in lines[:HEADER_LINES]], column)
     try:
         body = io.StringIO("\n" * start + "\n".join(lines[start:]))  # so that pandas counts the file's own lines
         options = dict(header=None, dtype=str, na_filter=False, skipinitialspace=True, nrows=MAX_ROWS + 2)
@@ -83,6 +93,7 @@ def read_table(path: Path, column: str) -> Table:
 
     names, cells = cells.iloc[0], cells.iloc[1:]
     cells = cells[(cells != names).any(axis=1)]  # joined files repeat their header
+    names = names.str.lower() if lower else names
     if len(names) > 1:
         cells = cells[(cells != "").any(axis=1)]
     cells = cells.set_axis(names, axis=1).loc[:, list(names != "")].reset_index(drop=True)  # unnamed: a row number

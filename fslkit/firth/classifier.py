@@ -9,7 +9,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
@@ -120,6 +124,19 @@ class FirthClassifier(ClassifierMixin, BaseEstimator):
             message = f"The fit had not converged after {fit.nit} iterations. Raise max_iter, tol or lam."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return solution
+
+
+def few_shot_probabilities(support: NDArray, labels: NDArray, query: NDArray) -> NDArray:
+    """Probabilities (query, class) from deep features (row, feature), with every class weighed alike.
+
+    With about as many rows as features, a converged fit is mostly noise. So beyond 32 rows it keeps a quarter as many
+    principal components. That rule and λ were chosen on CIFAR-FS's validation classes.
+    """
+    n_components = min(len(support) - 1, support.shape[1], max(32, len(support) // 4, len(set(labels))))
+    reduce = make_pipeline(Normalizer(), PCA(n_components, svd_solver="full"))
+    x = reduce.fit_transform(support.astype(np.float64))
+    classifier = FirthClassifier(lam=0.3, tol=1e-5).fit(x, labels, compute_sample_weight("balanced", labels))
+    return classifier.predict_proba(reduce.transform(query.astype(np.float64)))
 
 
 def _whiten(rows: NDArray) -> tuple[NDArray, NDArray]:

@@ -1,8 +1,19 @@
-"""Firth's penalty: its short form with its gradient, and its general form."""
+"""Firth's penalty in its short and general forms, and its rivals."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Penalty(NamedTuple):
+    """The coefficients of what is added to the cross-entropy. All but `l2` are means over the rows."""
+
+    lam: float = 0.0  # times Firth's R = -Σ_j log p_j / C
+    l2: float = 0.0  # times the mean square of all the head's parameters
+    confidence: float = 0.0  # times Σ_j p_j log p_j
+    frequency: float = 0.0  # times -Σ_j f_j log p_j, where f_j is class j's share of the support set
 
 
 def firth_loss(logits: Tensor, labels: Tensor, lam: float) -> Tensor:
@@ -11,9 +22,19 @@ def firth_loss(logits: Tensor, labels: Tensor, lam: float) -> Tensor:
     return F.nll_loss(log_probabilities, labels) - lam * log_probabilities.mean()
 
 
-def logit_gradient(logits: Tensor, one_hot: Tensor, lam: Tensor | float) -> Tensor:
-    """The gradient of each row's loss in its logits, (1 + λ)p - one_hot - λ/C. All are (..., class, row)."""
-    return (1 + lam) * logits.softmax(-2) - one_hot - lam / logits.shape[-2]
+def soft_counts(one_hot: Tensor, lam: Tensor | float, frequency: Tensor | float = 0.0) -> Tensor:
+    """Firth's penalty and frequency smoothing both add to each row's labels (..., row, class).
+
+    The loss of a row is then -Σ_j count_j log p_j, and its gradient in the logits is p Σ_j count_j - count.
+    """
+    return one_hot + lam / one_hot.shape[-1] + frequency * one_hot.mean(-2, keepdim=True)
+
+
+def confidence_gradient(logits: Tensor) -> Tensor:
+    """The gradient of each row's Σ_j p_j log p_j in its logits. Both are (..., class)."""
+    log_probabilities = logits.log_softmax(-1)
+    terms = log_probabilities.exp() * log_probabilities
+    return terms - log_probabilities.exp() * terms.sum(-1, keepdim=True)
 
 
 def log_det_information(logits: Tensor, x: Tensor, weights: Tensor) -> Tensor:
@@ -24,5 +45,6 @@ def log_det_information(logits: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     """
     x = weights.sqrt()[:, None] * x
     scaled = logits.softmax(1)[:, 1:, None] * x[:, None]  # p_ij x_i as (row, class, input)
-    information = torch.block_diag(*(x.T @ scaled.transpose(0, 1))) - scaled.flatten(1).T @ scaled.flatten(1)
-    return torch.linalg.slogdet(information).logabsdet
+    blocks = x.T @ scaled.transpose(0, 1)  # one for each class, laid along the diagonal below
+    diagonal = blocks.permute(1, 2, 0).diag_embed().permute(2, 0, 3, 1).flatten(2).flatten(0, 1)
+    return torch.linalg.slogdet(diagonal - scaled.flatten(1).T @ scaled.flatten(1)).logabsdet

@@ -3,7 +3,7 @@
 from fslkit.maml.claims import claim
 from fslkit.maml.learner import MAML, ProtoMAML, Scores
 from fslkit.maml.outer import MetaGradient, evaluate, evaluate_fresh
-from fslkit.maml.recipes import Recipe, build_model, prepare, preset, restore, sampler
+from fslkit.maml.recipes import Recipe, build_model, in_form, prepare, preset, restore, sampler
 
 __all__ = [
     "MAML",
@@ -15,6 +15,7 @@ __all__ = [
     "claim",
     "evaluate",
     "evaluate_fresh",
+    "in_form",
     "prepare",
     "preset",
     "restore",

@@ -34,8 +34,9 @@ def claim(name: str, recipe: Recipe, test: Recipe, n_test: int) -> dict[str, Any
         f"{test.eval_steps} inner step{'s' * (test.eval_steps != 1)}",
         "one training seed",
     ]
+    figures = {"study": published.STUDY, "alphabets": {}}.get(name, published.PAPER)
     return {
-        "published": {"study": published.STUDY, "alphabets": {}}.get(name, published.PAPER).get(setting),
+        "published": None if test.split == "own" else figures.get(setting),
         "protocol": "; ".join(protocol),
         "comparable": comparable,
         "tolerance": STUDY_TOLERANCE if name == "study" else 0.0,

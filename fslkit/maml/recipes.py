@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fslkit.datasets import drawings
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.datasets.omniglot import Splits, split_characters
+from fslkit.datasets.omniglot import Splits, split_characters, split_own
 from fslkit.maml import networks
 from fslkit.maml.learner import MAML, ProtoMAML
 
@@ -122,9 +122,14 @@ def restore(state: dict[str, Tensor], about: dict[str, Any]) -> tuple[MAML, Reci
 
 def prepare(characters: Classes, recipe: Recipe) -> Splits:
     """Split drawings (ink 0, paper 1) and give them the recipe's form."""
-    ink = 1 - characters.examples
-    ink = drawings.centre_on_ink(ink) if recipe.centre else ink
-    return split_characters(replace(characters, examples=ink if recipe.invert else 1 - ink), recipe.split)
+    characters = replace(characters, examples=in_form(characters.examples, recipe))
+    return split_own(characters, recipe.n_way) if recipe.split == "own" else split_characters(characters, recipe.split)
+
+
+def in_form(images: Tensor, recipe: Recipe) -> Tensor:
+    """Drawings (..., 1, 28, 28) with ink 0 and paper 1, as the recipe's network takes them."""
+    ink = drawings.centre_on_ink(1 - images) if recipe.centre else 1 - images
+    return ink if recipe.invert else 1 - ink
 
 
 def sampler(classes: Classes, recipe: Recipe, training: bool = False) -> EpisodeSampler:

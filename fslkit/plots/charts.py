@@ -1,5 +1,6 @@
 """Charts of tables, which any notebook can use. An estimate is three columns: mean, low and high."""
 
+import math
 from collections.abc import Mapping
 
 import pandas as pd
@@ -7,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fslkit.plots._style import COLOURS, panels
+from fslkit.plots._style import COLOURS, panels, styled
 
 
 def curves(tables: Mapping[str, pd.DataFrame], x: str, labels: Mapping[str, str], log: bool = False) -> Figure:
@@ -75,8 +76,26 @@ def estimates_by_name(
     return figure
 
 
+def sweep(table: pd.DataFrame) -> Figure:
+    """A panel for each of the first 24 values of `claim`, with an estimate for each of the first 100 of `setting`."""
+    groups, names = list(table.groupby("claim", sort=False))[:24], list(table.setting.unique())[:100]
+    n_columns, n_rows = min(len(groups), 3), math.ceil(len(groups) / 3)
+    figure = Figure(figsize=(2.5 + 3.4 * n_columns, 0.4 + n_rows * (0.9 + 0.25 * len(names))), layout="constrained")
+    grid = figure.subplots(n_rows, n_columns, squeeze=False, sharey=True).ravel()
+    for axes, (claim, rows) in zip(grid, groups, strict=False):
+        rows = rows[rows.setting.isin(names)]
+        styled(axes).errorbar(rows["mean"], rows.setting.map(names.index), xerr=_errors(rows), fmt="o", capsize=3)
+        axes.set_title(str(claim), size="medium")
+        axes.set_yticks(range(len(names)), names, parse_math=False)
+        axes.set_ylim(len(names) - 0.5, -0.5)
+    for axes in grid[len(groups) :]:
+        axes.set_visible(False)
+    figure.supxlabel("means with 95% intervals over seeds, or a lone seed's own interval", size="medium")
+    return figure
+
+
 def _errors(table: pd.DataFrame) -> list[pd.Series]:
-    return [table["mean"] - table["low"], table["high"] - table["mean"]]
+    return [(table["mean"] - table["low"]).clip(lower=0), (table["high"] - table["mean"]).clip(lower=0)]
 
 
 def _legend(figure: Figure, row: list[Axes]) -> None:

@@ -33,6 +33,24 @@ def sheet(grid: Tensor, row_names: Sequence[str]) -> Figure:
     return figure
 
 
+def contact_sheet(rows: Sequence[tuple[str, Sequence[tuple[Tensor, str]]]]) -> Figure:
+    """Named rows of images (channel, h, w), each with a caption. The first of a row stands apart."""
+    n_columns = max(len(cells) for _, cells in rows)
+    figure = Figure(figsize=(n_columns + 2.3, 1.3 * len(rows)))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(-2, n_columns + 0.3), ylim=(1.3 * len(rows), 0), frame_on=False)
+    for row, (name, cells) in enumerate(rows):
+        top = 1.3 * row + 0.08
+        axes.text(-0.1, top + 0.45, name, ha="right", va="center", parse_math=False)
+        for column, (image, caption) in enumerate(cells):
+            left = column + 0.3 * (column > 0)
+            pixels = image.expand(3, -1, -1).permute(1, 2, 0).numpy()
+            axes.imshow(pixels, extent=(left, left + 0.9, top + 0.9, top), aspect="auto")
+            axes.add_patch(Rectangle((left, top), 0.9, 0.9, fill=False, color="0.75" if column else COLOURS[0]))
+            axes.text(left + 0.45, top + 0.93, caption, ha="center", va="top", size=7, parse_math=False)
+    axes.set(xlim=(-2, n_columns + 0.3), ylim=(1.3 * len(rows), 0), xticks=[], yticks=[])
+    return figure
+
+
 def stream(images: Tensor, labels: Tensor, run_length: Tensor, n_columns: int = 16) -> Figure:
     """Images (t, channel, h, w) in reading order, with their labels (t,), and a frame where a task opens."""
     figure = Figure(figsize=(0.6 * n_columns, 0.6 * len(images) / n_columns), layout="constrained")
@@ -50,5 +68,6 @@ def _draw(axes: Axes, grid: Tensor) -> None:
     n_rows, n_columns = grid.shape[:2]
     values = grid.cpu() if grid.is_floating_point() else grid.cpu() / 255
     framed = F.pad(values.clamp(0, 1), (1, 1, 1, 1), value=0.75).expand(-1, -1, 3, -1, -1)
-    axes.imshow(framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1), extent=(0, n_columns, n_rows, 0))
+    pixels = framed.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy()
+    axes.imshow(pixels, extent=(0, n_columns, n_rows, 0))
     axes.set(xticks=[], yticks=[], frame_on=False)

@@ -27,7 +27,7 @@ def tasks(x: Tensor, y: Tensor, run_length: Tensor) -> Figure:
     """A stream of numbers (t,) against the step and against its inputs, with a colour for each task."""
     figure, row = panels(2, share_y=True)
     colours = [COLOURS[task % len(COLOURS)] for task in (run_length == 0).cumsum(0) - 1]
-    for axes, (name, across) in zip(row, {"step": range(len(y)), "x": x}.items(), strict=True):
+    for axes, (name, across) in zip(row, {"step": list(range(len(y))), "x": x.tolist()}.items(), strict=True):
         axes.scatter(across, y, s=18, c=colours)
         axes.set_xlabel(name)
     row[0].set_ylabel("y")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from tqdm import tqdm
 
+from fslkit import _files
 from fslkit.runs import storage
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ def resumable(path: Path, n_steps: int, parts: dict[str, Any], seconds: dict[str
             _restore(part, saved["parts"][key])
         done, seconds[name] = saved["done"], saved["seconds"]
         print(f"{name}: resuming from the checkpoint after {done} of {n_steps}")
+        if done == n_steps:
+            print(f"Nothing is left to do. If you have edited this loop's code, delete {_files.short(path)} first.")
     last_save = time.monotonic()
     for step in progress(range(done, n_steps), name, initial=done, total=n_steps):
         with _denormals_flushed():

@@ -97,6 +97,19 @@ def one_of(*choices: str) -> Rule:
     return rule
 
 
+def word_or_folder(*choices: str) -> Rule:
+    """One of these words, or the path of a folder that exists."""
+
+    def rule(value: Any) -> str:
+        if str(value).strip().lower() in choices:
+            return one_of(*choices)(value)
+        if not str(value).strip() or not Path(str(value)).expanduser().is_dir():
+            raise ValueError(f"one of {', '.join(choices)}, or a folder that exists (from {Path.cwd()})")
+        return str(value)
+
+    return rule
+
+
 def flag(value: Any) -> bool:
     """True or false, however it is usually spelt."""
     word = str(value).strip().lower()

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
+from IPython import get_ipython
 from IPython.display import Image, Markdown, Video, display
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -39,6 +40,7 @@ class Run:
         self._earlier = earlier if has_work else None
         self._refuse_changes("settings", asked | resolved)
         self.command = _command(notebook, asked)
+        self._parameter_cells = _parameter_cells()
         self._started = time.monotonic()
         self._record: dict[str, Any] = {
             "notebook": notebook,
@@ -77,6 +79,9 @@ class Run:
 
     def resumable(self, name: str, n_steps: int, **parts: Any) -> Iterator[int]:
         """range(n_steps) with a progress bar. `parts` are saved between steps, and restored after a restart."""
+        later = _parameter_cells()[len(self._parameter_cells) :]
+        if later and later[-1] not in self._parameter_cells[-1:]:
+            raise RuntimeError("The parameters have changed since this run began. Run all the cells below them again.")
         path = self.folder / "checkpoints" / f"{name}.pt"
         return checkpoints.resumable(path, n_steps, parts, self._record["loop_seconds"])
 
@@ -170,6 +175,12 @@ class Run:
     def _write_record(self) -> None:
         self._record["seconds"] = round(time.monotonic() - self._started, 1)
         layout.write_record(self.folder, self._record)
+
+
+def _parameter_cells() -> list[str]:
+    """The text of the parameters cell, for each time that it has been run."""
+    shell = get_ipython()
+    return [cell for cell in (shell.user_ns["In"] if shell else []) if cell.startswith("# Parameters\n")]
 
 
 def _command(notebook: str, settings: dict[str, Any]) -> str:

@@ -1,0 +1,151 @@
+"""Read files of labelled features: the Firth authors' three formats, .npz and CSV. None of them can run code."""
+
+import pickle
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+
+from fslkit import _files
+from fslkit.datasets.tables import read_table
+
+MAX_BYTES = 8 * 10**9
+SPLIT = r"(?<![a-z])(base|val|novel)(?![a-z])"
+LAYOUTS = {
+    ".pth": "a tuple of two tensors: features (row, feature) and labels (row,)",
+    ".hdf5": "the datasets all_feats, all_labels and count",
+    ".pkl": "a dict from each label to a list of NumPy vectors",
+    ".plk": "a dict from each label to a list of NumPy vectors",
+    ".npz": "the arrays features (row, feature) and labels (row,), of numbers or text",
+    ".csv": "a column named label, and a column for each feature",
+}
+
+
+def find_splits(path: Path | str) -> dict[str, Path]:
+    """The files of "novel" and, where they exist, "val" and "base". Their names differ only in that word.
+
+    `path` is one of them, a folder that holds one such set, or a single file under any name, which counts as "novel".
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        files = [each for each in sorted(path.rglob("[!.]*")) if each.suffix.lower() in LAYOUTS]
+        candidates = [each for each in files if "novel" in re.findall(SPLIT, each.stem)] or files
+        if len(candidates) != 1:
+            listed = (
+                ", ".join(str(each.relative_to(path)) for each in candidates[:20]) or f"no {'/'.join(LAYOUTS)} file"
+            )
+            raise ValueError(f"{path} must hold one set of features, but holds {listed}. Give the path of one file.")
+        path = candidates[0]
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    names = {split: re.sub(SPLIT, split, path.name) for split in ("novel", "val", "base")}
+    names["base"] = re.sub(r"^(mini|tiered)2[A-Za-z]+", r"\g<1>2\1", names["base"])  # across domains, the source's own
+    found = {split: path.with_name(name) for split, name in names.items() if path.with_name(name).exists()}
+    return found if re.search(SPLIT, path.name) and "novel" in found else {"novel": path}
+
+
+def origin(path: Path) -> tuple[str, str] | None:
+    """The data set and backbone of a file that is named as the authors name theirs."""
+    tail = "/".join(path.resolve().parts[-3:]).lower()
+    sets = {"mini": "mini-ImageNet", "cifar": "CIFAR-FS", "tiered": "tiered-ImageNet"}
+    if match := re.search(r"/(mini|cifar|tiered)(?:imagenet|fs)_novel_(\w+)\.pth$", tail):
+        return sets[match[1]], match[2]
+    if match := re.fullmatch(r"(mini|cifar|tiered)(?:imagenet)?/wideresnet28_10_s2m2_r/novel\.hdf5", tail):
+        return sets[match[1]], "S2M2-R"
+    if match := re.search(r"/(mini|tiered)2(mini|tiered|cub)_novel\.pkl$", tail):
+        return sets[match[1]] + (f" to {sets.get(match[2], 'CUB')}" if match[1] != match[2] else ""), "S2M2-R"
+    return None
+
+
+def read_features(path: Path | str) -> dict[str, Tensor]:
+    """Each class's float32 features (row, feature), by its label, sorted."""
+    path = Path(path).expanduser()
+    suffix = path.suffix.lower()
+    if suffix not in LAYOUTS:
+        raise ValueError(f"{path} is not a file of features. Its name must end in one of {', '.join(LAYOUTS)}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**9} GB. Keep fewer rows of each class.")
+    rows, labels = _csv(path) if suffix == ".csv" else _binary(path, suffix)
+
+    if labels.shape != (len(rows),):
+        raise ValueError(f"{path} has {len(rows):,} rows of features, but labels of shape {labels.shape}.")
+    sizes = sorted({row.size for row in rows})
+    if len(sizes) > 1:
+        raise ValueError(f"{path} has ragged rows, of {sizes[0]} to {sizes[-1]} features. All must be equally long.")
+    names, codes = np.unique(labels, return_inverse=True)
+    if len(names) < 2:
+        raise ValueError(
+            f"{path} holds {'one class' if len(names) else 'no rows'}, and two or more classes are needed."
+        )
+    features = torch.from_numpy(np.array(rows, dtype=np.float32).reshape(len(rows), -1))
+    bad = ~features.isfinite().all(1).numpy() | (labels != labels)
+    if bad.any():
+        raise ValueError(f"{path} has an empty, NaN or infinite value in row {bad.argmax()} (counting from 0).")
+    return {str(name): features[torch.from_numpy(codes == code)] for code, name in enumerate(names)}
+
+
+def _binary(path: Path, suffix: str) -> tuple[Any, np.ndarray]:
+    with path.open("rb") as file:
+        try:
+            if suffix == ".pth":
+                features, labels = torch.load(file, map_location="cpu", weights_only=True)
+                return features.detach().float().numpy(), labels.numpy()
+            if suffix == ".hdf5":
+                with h5py.File(file, "r") as content:
+                    count = int(np.ravel(content["count"])[0])  # the rows after that are padding, with label 0
+                    return content["all_feats"][:count].astype(np.float32), content["all_labels"][:count]
+            if suffix == ".npz":
+                with np.load(file, allow_pickle=False) as content:
+                    return np.atleast_1d(content["features"]).astype(np.float32), content["labels"]
+            pairs = [(row, label) for label, rows in _ArraysOnly(file).load().items() for row in rows]
+            return [np.asarray(row, np.float32) for row, _ in pairs], np.array([label for _, label in pairs])
+        except (*_files.UNREADABLE, ValueError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(
+                f"{path} is damaged, or holds other things than {LAYOUTS[suffix]}. Ragged rows are such a thing."
+            ) from error
+
+
+def _csv(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    table = read_table(path, "label", lower=True)
+    columns = [name for name in table.cells if name != "label" and table.kind(name) == "numbers"]
+    if not columns:
+        raise ValueError(f"{path} has no column of numbers beside 'label'.")
+    labels = table.column("label")
+    if labels.isna().any():
+        raise ValueError(f"{path} has no label in row {labels.isna().argmax()} (counting from 0).")
+    return table.numbers(columns).to_numpy(np.float32), labels.to_numpy(str)
+
+
+def _numeric(code: str, *_: Any) -> np.dtype:
+    if np.dtype(code).kind not in "fiu":
+        raise pickle.UnpicklingError(f"An array of type {code} is not allowed.")
+    return np.dtype(code, copy=True)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Builds containers and numeric arrays. NumPy's own constructors are replaced, as they can also make objects."""
+
+    ALLOWED = {
+        "collections.defaultdict": defaultdict,
+        "builtins.list": list,
+        "numpy.ndarray": None,
+        "numpy.dtype": _numeric,
+        "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
+        "numpy.core.multiarray.scalar": lambda dtype, data: np.frombuffer(data, dtype)[0],
+        "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(
+            shape, order=order
+        ),
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        wanted = f"{module}.{name}".replace("numpy._core", "numpy.core")
+        if wanted not in self.ALLOWED:
+            raise pickle.UnpicklingError(f"{wanted} is not allowed.")
+        return self.ALLOWED[wanted]

@@ -1,0 +1,130 @@
+"""Run one notebook for every combination of some values, on Dask."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from distributed import Client, LocalCluster, as_completed
+
+from fslkit import _files
+from fslkit.runs import _worker, claims, layout, notebooks, parameters
+
+MAX_RUNS = 10_000
+MEMORY_PER_RUN = 2 * 10**9
+
+
+class Job(NamedTuple):
+    """One combination: its axes and all its settings as the notebook converts them, and its values as typed."""
+
+    axes: dict[str, Any]
+    settings: dict[str, Any]
+    values: dict[str, str]
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in self.axes.items())
+
+
+def parse_grid(axes: Sequence[str]) -> dict[str, list[str]]:
+    """From words such as "seed=0,1,2". Brackets keep a list together, as in "test_steps=[1,3],[5]"."""
+    grid = {}
+    for axis in axes:
+        name, _, text = (part.strip() for part in axis.partition("="))
+        values = [value.strip() for value in re.split(r",(?![^\[]*\])", text)]
+        if not name or not all(values):
+            raise ValueError(f"--grid {axis!r} is not allowed: write NAME=V1,V2, with no value left empty.")
+        if name in grid:
+            raise ValueError(f"--grid names {name!r} twice. Give all its values at once.")
+        grid[name] = values
+    return grid
+
+
+def plan(source: Path, grid: Mapping[str, Sequence[str]], values: Mapping[str, str]) -> list[Job]:
+    """Every combination, each checked by the notebook's own opening cells. `values` are the same in all."""
+    parameters.check_names([*grid, *values], [name for name in parameters.defaults(source) if name != "out"])
+    if both := [name for name in grid if name in values]:
+        raise ValueError(f"{both[0]!r} is both an axis and a fixed value. Give it once.")
+    if not grid or not 0 < math.prod(map(len, grid.values())) <= MAX_RUNS:
+        raise ValueError(f"A sweep needs from 1 to {MAX_RUNS:,} combinations.")
+    jobs: dict[str, Job] = {}
+    for combination in itertools.product(*grid.values()):
+        typed = dict(values) | dict(zip(grid, map(str, combination), strict=True))
+        settings = notebooks.check_values(source, typed)
+        job = Job({name: _plain(settings[name]) for name in grid}, settings, typed)
+        if jobs.setdefault(str(job), job) is not job:
+            raise ValueError(f"The grid holds {job} twice. Give each value once.")
+    for job in {repr(job.settings | {"seed": 0}): job for job in jobs.values()}.values():
+        notebooks.check_values(source, job.values, with_data=True)  # which also downloads the data, once
+    return list(jobs.values())
+
+
+def run_jobs(
+    source: Path, jobs: Sequence[Job], root: Path, scheduler: str | None = None, n_workers: int | None = None
+) -> pd.DataFrame:
+    """Run what has not finished below `root`. Returns a row for each claim of each job, or one with its `error`."""
+    if n_workers is not None:
+        parameters.convert("workers", n_workers, parameters.whole(1, 1000))
+    _files.make_folder(root)
+    name = notebooks.run_name(source)
+    folders = [_folder(root, source, job) / name for job in jobs]
+    waiting = [index for index, folder in enumerate(folders) if not _worker.is_done(folder)]
+    print(f"{len(jobs)} runs of {name}, of which {len(jobs) - len(waiting)} finished earlier.", flush=True)
+
+    errors = {}
+    if waiting:
+        with _client(scheduler, n_workers or _worker.capacity(len(waiting), MEMORY_PER_RUN)) as client:
+            context = _worker.Context.of(source)
+            futures = {client.submit(_worker.run, context, jobs[i].values, folders[i], pure=False): i for i in waiting}
+            print(f"Each writes its progress to {_files.short(root)}/*/log.txt", flush=True)
+            for count, future in enumerate(as_completed(futures), 1):
+                index = futures[future]
+                try:
+                    errors[index] = future.result()
+                except Exception as error:  # such as a run that has killed several workers in turn
+                    errors[index] = f"{type(error).__name__}: {error}"
+                print(f"[{count}/{len(waiting)}] {jobs[index]} {'FAILED' if errors[index] else 'done'}", flush=True)
+
+    rows = []
+    for index, (job, folder) in enumerate(zip(jobs, folders, strict=True)):
+        record, about = layout.read_record(folder), job.axes | {"folder": folder.parent.name}
+        if record and record["finished"] and not errors.get(index):
+            rows += [about | claim | {"status": "finished"} for claim in record["claims"].values() or [{}]]
+        else:
+            rows.append(about | {"status": "failed", "error": errors.get(index) or f"No finished run is in {folder}."})
+    return pd.DataFrame(rows, columns=[*jobs[0].axes, "status", *claims.COLUMNS, "folder", "error"])
+
+
+def _plain(value: Any) -> Any:
+    """A value for a table's cell. A list of one is that one."""
+    if isinstance(value, list):
+        return value[0] if len(value) == 1 else str(value)
+    return "None" if value is None else value
+
+
+def _folder(root: Path, source: Path, job: Job) -> Path:
+    """Named by the axes, but found by all the settings, so that a wider grid reuses it and other settings never do."""
+    settings = {name: value for name, value in job.settings.items() if name != "device"}
+    edited = notebooks.code_cells(source) if source.parent != _files.NOTEBOOKS else []
+    digest = _files.digest(json.dumps([notebooks.run_name(source), edited, settings], sort_keys=True))
+    label = re.sub(r"[^\w.=]+", "_", str(job), flags=re.ASCII)[:100]
+    return next(root.glob(f"*-{digest}"), root / f"{label}-{digest}")
+
+
+@contextmanager
+def _client(scheduler: str | None, n_workers: int) -> Iterator[Client]:
+    if scheduler:
+        with Client(scheduler, timeout=10) as client:
+            if not client.nthreads():
+                print(f"The scheduler at {scheduler} has no workers yet. Waiting for some.", flush=True)
+            yield client
+    else:  # each run has a kernel process of its own, so threads are enough, and no port takes work
+        quiet = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+        options = quiet | {"scheduler_kwargs": {"dashboard": False}, "memory_limit": 0, "silence_logs": 40}
+        cluster = LocalCluster(n_workers=n_workers, threads_per_worker=1, processes=False, **options)
+        with cluster, Client(cluster) as client:
+            yield client

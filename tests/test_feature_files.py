@@ -1,0 +1,129 @@
+"""Files that are written here to the layouts that the Firth authors' code writes."""
+
+import os
+import pickle
+from collections import defaultdict
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from fslkit import cli
+from fslkit.datasets import feature_files, features
+
+RANDOM = np.random.default_rng(0)
+LABELS = RANDOM.permutation(np.repeat([0, 7, 80, 81], 6))
+ROWS = RANDOM.random((24, 5)).astype(np.float32)
+ROWS[-1] = 0  # a real row, which a reader that strips zeros would take for padding
+
+
+def write(path, rows=ROWS, labels=LABELS, padding=0, protocol=4):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".pth":
+        torch.save((torch.tensor(rows), torch.tensor(labels)), path)
+    elif path.suffix == ".hdf5":
+        with h5py.File(path, "w") as file:
+            file["all_feats"], file["all_labels"] = np.pad(rows, ((0, padding), (0, 0))), np.pad(labels, (0, padding))
+            file["count"] = [len(rows)]
+    elif path.suffix == ".npz":
+        np.savez(path, features=rows, labels=labels)
+    elif path.suffix == ".csv":
+        pd.DataFrame(rows).add_prefix("f").assign(label=labels).to_csv(path, index=False)
+    else:
+        classes = defaultdict(list)
+        for row, label in zip(rows, labels, strict=True):
+            classes[int(label)].append(row)
+        content = pickle.dumps(classes, protocol)
+        path.write_bytes(content.replace(b"numpy._core", b"numpy.core") if protocol == 3 else content)  # as NumPy 1
+    return path
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [(suffix, {}) for suffix in feature_files.LAYOUTS]
+    + [(".hdf5", {"padding": 2}), (".pkl", {"protocol": 3}), (".pkl", {"protocol": 5})],
+)
+def test_every_format_gives_the_same_classes(suffix, options, tmp_path):
+    found = feature_files.read_features(write(tmp_path / f"novel{suffix}", **options))
+    assert list(found) == ["0", "7", "80", "81"]
+    for name, rows in found.items():
+        np.testing.assert_array_equal(rows, ROWS[int(name) == LABELS])
+
+
+@pytest.mark.parametrize("suffix", feature_files.LAYOUTS)
+def test_bad_content_is_refused_with_the_file_and_the_cause(suffix, tmp_path):
+    path = tmp_path / f"mine{suffix}"
+    for rows, labels, cause in [
+        (np.where(ROWS > 0.9, np.nan, ROWS), LABELS, "NaN"),
+        (ROWS, 0 * LABELS, "one class"),
+        (ROWS[:20], LABELS[:20], "too few examples"),
+    ]:
+        with pytest.raises(ValueError, match=f"mine{suffix}.*{cause}"):
+            features.from_files(write(path, rows, labels), n_needed=6)
+    path.write_bytes(path.read_bytes()[:9])
+    with pytest.raises(ValueError, match=f"mine{suffix}"):
+        features.from_files(path)
+
+
+def test_ragged_rows_are_named(tmp_path):
+    with pytest.raises(ValueError, match="a.pkl has ragged rows, of 3 to 5"):
+        feature_files.read_features(write(tmp_path / "a.pkl", [*ROWS[:-1], ROWS[0, :3]]))
+
+
+@pytest.mark.parametrize("suffix", [".pth", ".pkl", ".npz"])
+def test_no_file_runs_code(suffix, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    path, objects = tmp_path / f"a{suffix}", np.array([MakesAFolder()], dtype=object)
+    if suffix == ".npz":
+        np.savez(path, features=objects, labels=objects)
+    elif suffix == ".pth":
+        torch.save((MakesAFolder(), 0), path)
+    else:
+        path.write_bytes(pickle.dumps({0: [MakesAFolder()]}))
+    with pytest.raises(ValueError, match="holds other things"):
+        feature_files.read_features(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "origin"),
+    [
+        ("cifarfs_{}_resnet101.pth", ("CIFAR-FS", "resnet101")),
+        ("miniImagenet/WideResNet28_10_S2M2_R/{}.hdf5", ("mini-ImageNet", "S2M2-R")),
+        ("WideResNet28_10_S2M2_R/tiered2tiered_{}.pkl", ("tiered-ImageNet", "S2M2-R")),
+        ("{}_features.plk", None),
+    ],
+)
+def test_a_folder_gives_its_splits_and_their_origin(pattern, origin, tmp_path):
+    for shift, split in enumerate(["base", "val", "novel"]):
+        write(tmp_path / pattern.format(split), labels=LABELS + 100 * shift)
+    found = features.from_files(tmp_path)
+    assert (found.validation.names[0], found.test.names[0], len(found.base()), found.origin) == (
+        "100",
+        "200",
+        4,
+        origin,
+    )
+
+
+def test_the_authors_files_are_judged_by_size(tmp_path):
+    labels = np.repeat(np.arange(6), 8)
+    rows = (RANDOM.random((48, 6)) / 10 + np.eye(6)[labels]).astype(np.float32)
+    for split in ("val", "novel"):
+        write(tmp_path / f"cifar/WideResNet28_10_S2M2_R/{split}.hdf5", rows, labels)
+    options = "run firth_features -p head cosine -p n_way 5 -p n_shot 5 -p n_test 3 -p n_validation 2 -p lam 1"
+    assert cli.main([*options.split(), "-p", "features", str(tmp_path / "cifar"), "--out", str(tmp_path / "out")]) == 0
+    table = pd.read_csv(tmp_path / "out/claims.csv", index_col="claim")[["published", "measured", "verdict"]]
+    assert table.loc["firth.cosine.5w5s.accuracy@quick"].tolist() == [87.43, 100, "better"]
+    assert table.loc["firth.cosine.5w5s@quick"].tolist() == [0.06, 0, "worse"]
+
+
+def test_a_capital_in_the_header_and_either_form_of_an_accent_change_nothing(tmp_path):
+    (tmp_path / "f.csv").write_text("Label,X\ncaf\u00e9,1\ncafe\u0301,2\nTea,3\n", encoding="utf-8")
+    found = feature_files.read_features(tmp_path / "f.csv")
+    assert {name: rows.tolist() for name, rows in found.items()} == {"Tea": [[3]], "caf\u00e9": [[1], [2]]}
