@@ -82,6 +82,7 @@ def test_fewer_rows_than_features_gives_the_smallest_weights_that_fit(lam, own):
 def test_collinear_constant_and_badly_scaled_columns_change_no_probability(lam):
     x, y = sample(n_classes=3)
     messy = np.c_[x * [1e-9, 1, 1e9] + [0, 1e4, 0], 2 * x[:, 1], x[:, 0] - x[:, 2], np.full(60, 0.1)]
+    messy = np.c_[messy, np.where(y == 0, 0.1 + 0.2, 0.3)]  # rounding error that happens to give the label away
     found, expected = (FirthClassifier(lam).fit(each, y).predict_proba(each) for each in (messy, x))
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

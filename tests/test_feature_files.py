@@ -43,7 +43,7 @@ def write(path, rows=ROWS, labels=LABELS, padding=0, protocol=4):
 @pytest.mark.parametrize(
     ("suffix", "options"),
     [(suffix, {}) for suffix in feature_files.LAYOUTS]
-    + [(".hdf5", {"padding": 2}), (".pkl", {"protocol": 3}), (".pkl", {"protocol": 5})],
+    + [(".hdf5", {"padding": 2}), *((".pkl", {"protocol": number}) for number in (0, 2, 3, 5))],
 )
 def test_every_format_gives_the_same_classes(suffix, options, tmp_path):
     found = feature_files.read_features(write(tmp_path / f"novel{suffix}", **options))
@@ -127,3 +127,17 @@ def test_a_capital_in_the_header_and_either_form_of_an_accent_change_nothing(tmp
     (tmp_path / "f.csv").write_text("Label,X\ncaf\u00e9,1\ncafe\u0301,2\nTea,3\n", encoding="utf-8")
     found = feature_files.read_features(tmp_path / "f.csv")
     assert {name: rows.tolist() for name, rows in found.items()} == {"Tea": [[3]], "caf\u00e9": [[1], [2]]}
+
+
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_a_column_without_finite_values_is_named(value, tmp_path):
+    (tmp_path / "f.csv").write_text(f"label,a,b\nx,1,{value}\ny,3,{value}\n")
+    with pytest.raises(ValueError, match="column 'b'"):
+        feature_files.read_features(tmp_path / "f.csv")
+
+
+def test_labels_may_be_bytes_but_not_objects(tmp_path):
+    assert list(feature_files.read_features(write(tmp_path / "f.npz", ROWS[:2], [b"a", b"b"]))) == ["a", "b"]
+    (tmp_path / "f.pkl").write_bytes(pickle.dumps({None: [ROWS[0]], 1: [ROWS[1]]}))
+    with pytest.raises(ValueError, match="neither numbers nor text"):
+        feature_files.read_features(tmp_path / "f.pkl")

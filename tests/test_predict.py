@@ -59,6 +59,9 @@ def as_people_have_it(image):
         ("exif.jpg", image.rotate(180), {"exif": upside_down}),
         ("мел.png", ImageOps.invert(image), {}),
         ("margins.png", wide, {}),
+        ("clear edge.png", ImageOps.expand(image.convert("RGBA"), 9, (0, 0, 0, 0)), {}),
+        ("10 bit.png", Image.fromarray(np.asarray(image).astype(np.uint16) * 4), {}),
+        ("float.tif", Image.fromarray(np.asarray(image, np.float32) / 255), {}),
     ]
 
 
@@ -68,7 +71,7 @@ def test_images_as_people_have_them_get_the_right_label_alone_or_together(suppor
         for file, image, options in as_people_have_it(drawing(points, 9)):
             image.save(tmp_path / "new" / name / file, **options)
     table = predict_images(support, tmp_path / "new")
-    assert len(table) == 44 and table.label.tolist() == [file.split("/")[-2] for file in table.file]
+    assert len(table) == 56 and table.label.tolist() == [file.split("/")[-2] for file in table.file]
     alone = predict_images(support, table.file[5])
     assert alone.label[0] == table.label[5] and alone.probability[0] == pytest.approx(table.probability[5], abs=2e-4)
 
@@ -76,8 +79,8 @@ def test_images_as_people_have_them_get_the_right_label_alone_or_together(suppor
 def test_the_command_keeps_names_as_text_and_passes_over_its_own_sheet(support, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(support / "=1+1", tmp_path / "here"))
     shutil.move("0.png", "@home.png")
-    for _ in range(2):
-        assert cli.main(["predict", "--support", str(support), "--out", "labels.csv", "."]) == 0
+    for out in ("earlier.csv", "labels.csv"):
+        assert cli.main(["predict", "--support", str(support), "--out", out, "."]) == 0
     table = pd.read_csv("labels.csv")
     assert list(table) == ["file", "label", "probability"] and table.iloc[:, :2].values.tolist() == [
         ["'@home.png", "'=1+1"]
@@ -95,6 +98,8 @@ def test_the_command_keeps_names_as_text_and_passes_over_its_own_sheet(support, 
         (lambda folder: (folder / "seven/1.png").write_bytes(b"\x89PNG\r\n\x1a\n"), "1.png is damaged"),
         (lambda folder: Image.new("1", (12_000, 12_000)).save(folder / "seven/1.png"), "1.png has more than the limit"),
         (lambda folder: Image.new("L", (9, 9)).save(folder / "seven/1.png"), "1.png is blank"),
+        (lambda folder: (folder / "seven/9.png").symlink_to("gone.png"), "9.png"),
+        (lambda folder: (folder / "seven/1.png").rename(folder / "seven/caf\udce9.png"), "is not UTF-8"),
     ],
 )
 def test_each_fault_has_its_own_message(spoil, message, support, tmp_path, capsys):
@@ -106,7 +111,7 @@ def test_each_fault_has_its_own_message(spoil, message, support, tmp_path, capsy
 
 def test_a_backbone_labels_photographs_and_its_features_follow_their_content(support, monkeypatch):
     network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
-    monkeypatch.setattr(backbones, "_pretrained", lambda name: network)
+    monkeypatch.setattr(backbones, "_pretrained", lambda name, config: network)
     drawing(STROKES["三角"], 9).save(support.parent / "new.jpg")
     assert predict_images(support, support.parent / "new.jpg", backbone="resnet18").label.tolist() == ["三角"]
     with pytest.raises(ValueError, match="no pretrained model 'resnet19'"):
@@ -145,3 +150,11 @@ def test_a_model_meta_trained_on_a_folder_can_be_scored_and_used(support, tmp_pa
     assert (row.data, row.verdict) == ("the drawings in mine", "not comparable") and np.isnan(row.published)
     table = predict_images(support, support / "seven", weights=tmp_path / "out/maml_omniglot/weights/model.pt")
     assert set(table.label) == {"seven"}
+
+
+def test_links_are_followed_once_and_a_shells_strays_are_passed_over(support, tmp_path):
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/linked").symlink_to(support / "seven")
+    (tmp_path / "new/loop").symlink_to(tmp_path / "new")
+    assert user_images.find_images([tmp_path / "new"]) == [tmp_path / f"new/linked/{n}.png" for n in range(4)]
+    assert user_images.find_images(sorted(support.glob("seven/[!.]*"))) == sorted(support.glob("seven/?.png"))

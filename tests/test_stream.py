@@ -53,7 +53,7 @@ def test_regression_finds_the_switch_and_covers_the_target(stream, tmp_path, cap
     assert result.row[result.switch_probability > 0.5].tolist() == [60]
     assert (result.prediction - table.y).abs().median() < 0.2
     assert 0.9 < table.y.between(result.low, result.high)[5:].mean() < 1 and (result.high - result.low).median() < 1.2
-    assert "Regression of 'y'" in capsys.readouterr().out and (tmp_path / "out.png").stat().st_size
+    assert "Regression of 'y'" in capsys.readouterr().out and (tmp_path / "out.plot.png").stat().st_size
 
 
 def test_classification_finds_the_switch(stream, capsys):
@@ -147,11 +147,14 @@ def test_a_table_as_saved_gives_the_clean_result(stream, form):
         ("x;y\n1,5;1.25\n", [], "other numbers have a point"),
         ("x,y\n1,2024-01-31\n", [], "holds dates"),
         ("x,y\na,1\nTotal,1\n", [], "totals"),
+        ("x,y\na,1\nSum,1\nSource: our till,\n", [], "totals"),
+        *((f"x,y\n1,{amount}\n", [], "not a plain number") for amount in ("₹10", "R$10", "10 EUR", "inf")),
+        ("y\n" + "".join(f"{n} kg\n" for n in range(11)), [], "too varied for labels"),
         ("x,y\né,1\n".encode("cp1252"), [], "not UTF-8"),
         ("x,y\n1,2\n", ["--hazard", "1.5"], "hazard='1.5'"),
         ("x,y\n1,2\n", ["--features", "z"], "no column 'z'"),
         ("x,y\n1,2\n", ["--features", "y"], "cannot be a feature"),
-        ("y\n" + "\n".join(f"name {i}" for i in range(101)), [], "101 different labels"),
+        ("y\n" + "\n".join(f"name {i}" for i in range(101)), ["--task", "classification"], "101 different labels"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(stream, content, options, message, capsys):
@@ -173,3 +176,16 @@ def test_codes_are_labels_unless_told_otherwise(stream):
 def test_labels_stay_text(stream):
     result = stream(pd.DataFrame({"y": ["=1+1", "=1+1", r"$\bad$"]}), plot=True)
     assert result.prediction[1] == "'=1+1"
+
+
+@pytest.mark.parametrize("make", [lines, clusters])
+def test_an_offset_changes_nothing_when_a_feature_opens_with_a_gap(stream, make):
+    table = make(40)
+    table.loc[:1, "x"] = np.nan
+    pd.testing.assert_frame_equal(stream(table), stream(table.assign(x=table.x + 1000)), atol=1e-6)
+
+
+def test_joined_exports_that_spell_numbers_differently_give_the_same_result(stream):
+    rows = "-1,0\n1,1\n" * 5
+    joined = f"\ufeffx,y\n{rows}\ufeffx,y\n" + "−1,0.0\n1,1.0\n" * 5
+    pd.testing.assert_frame_equal(stream(joined), stream(f"x,y\n{rows}{rows}"))

@@ -1,5 +1,6 @@
 """Label a user's images from a few examples of each class."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -44,11 +45,13 @@ def predict_images(
             f"There are {len(examples):,} examples and {len(files):,} images to label. The limits are "
             f"{MAX_EXAMPLES:,} examples, and 1 to {MAX_IMAGES:,} images."
         )
+    for path in (*examples, *files):
+        if re.search("[\udc80-\udcff]", str(path)):  # how Python holds the bytes that it could not decode
+            raise ValueError(f"The name of {str(path)!a} is not UTF-8, so it cannot go into a table. Rename it.")
     if out is not None:
         out = _files.csv_path(out)
-        sheet = out.with_name(f"{out.stem}.sheet.png")
+        sheet = out.with_suffix(user_images.SHEET)
         _files.make_folder(out.parent)
-        files = [path for path in files if path.resolve() != sheet.resolve()]  # an earlier run's, among the images
     labels = torch.tensor([label for label, paths in enumerate(classes.values()) for _ in paths])
 
     bar = partial(progress, delay=3)

@@ -39,7 +39,7 @@ def stream_file(
     features = _choose_features(table, target, features)
     numbers = table.numbers([*features, target] if task == "regression" else features)
     x = torch.tensor(numbers[features].to_numpy(float))
-    truth = numbers[target] if task == "regression" else table.column(target)
+    truth = numbers[target] if task == "regression" else table.labels(target)
     codes, labels = truth.factorize()
     if task == "classification" and len(labels) > MAX_CLASSES:
         raise ValueError(f"Column {target!r} has {len(labels):,} different labels, and the limit is {MAX_CLASSES}.")
@@ -59,10 +59,11 @@ def stream_file(
 
     switches = _switches(result.run_length.tolist())
     _files.write_text(out, saved.to_csv(index_label="row"))
-    with _files.atomic(out.with_suffix(".png")) as draft:
+    plot = out.with_suffix(".plot.png")
+    with _files.atomic(plot) as draft:
         streams.predictions(result, truth, target, switches).savefig(draft, dpi=110)
     listed = ", ".join(map(str, switches[:20])) + ", ..." * (len(switches) > 20)
-    print(f"In hindsight, the switches are at rows: {listed or 'none'}. Wrote {out} and {out.with_suffix('.png')}")
+    print(f"In hindsight, the switches are at rows: {listed or 'none'}. Wrote {out} and {plot}")
     return result.rename_axis("row")
 
 
@@ -75,6 +76,12 @@ def _choose_task(table: Table, target: str, task: str) -> tuple[str, str]:
     if kind == "dates":
         raise ValueError(f"{table.path}: column {target!r} holds dates. The target must hold numbers or labels.")
     if kind == "text":
+        cells = table.column(target).dropna()
+        if cells.nunique() > max(10, len(cells) / 2):
+            raise ValueError(
+                f"{table.path}: column {target!r} holds text, such as {cells.iloc[0]!r}, that is too varied for "
+                "labels. Remove any units from its numbers, or give --task classification."
+            )
         return "classification", "since it holds text"
     values = set(table.numbers([target])[target].dropna())
     codes = [set(range(first, first + count)) for first in (0, 1) for count in (3, 4, 5)]

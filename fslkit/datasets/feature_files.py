@@ -4,7 +4,7 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,9 @@ def read_features(path: Path | str) -> dict[str, Tensor]:
 
     if labels.shape != (len(rows),):
         raise ValueError(f"{path} has {len(rows):,} rows of features, but labels of shape {labels.shape}.")
+    if labels.dtype.kind not in "biufSU":
+        raise ValueError(f"{path} has labels that are neither numbers nor text.")
+    labels = np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
     sizes = sorted({row.size for row in rows})
     if len(sizes) > 1:
         raise ValueError(f"{path} has ragged rows, of {sizes[0]} to {sizes[-1]} features. All must be equally long.")
@@ -96,7 +99,7 @@ def _binary(path: Path, suffix: str) -> tuple[Any, np.ndarray]:
         try:
             if suffix == ".pth":
                 features, labels = torch.load(file, map_location="cpu", weights_only=True)
-                return features.detach().float().numpy(), labels.numpy()
+                return np.atleast_1d(features.detach().float().numpy()), labels.numpy()
             if suffix == ".hdf5":
                 with h5py.File(file, "r") as content:
                     count = int(np.ravel(content["count"])[0])  # the rows after that are padding, with label 0
@@ -108,16 +111,20 @@ def _binary(path: Path, suffix: str) -> tuple[Any, np.ndarray]:
             return [np.asarray(row, np.float32) for row, _ in pairs], np.array([label for _, label in pairs])
         except (*_files.UNREADABLE, ValueError, TypeError, AttributeError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(
-                f"{path} is damaged, or holds other things than {LAYOUTS[suffix]}. Ragged rows are such a thing."
+                f"{path} is damaged, or holds other things than {LAYOUTS[suffix]}. Look for ragged rows, and for "
+                "labels that are objects: an array needs .astype(str), and a dict's keys must be plain int or str."
             ) from error
 
 
 def _csv(path: Path) -> tuple[np.ndarray, np.ndarray]:
     table = read_table(path, "label", lower=True)
-    columns = [name for name in table.cells if name != "label" and table.kind(name) == "numbers"]
+    kinds = {name: table.kind(name) for name in table.cells if name != "label"}
+    for name in (name for name, kind in kinds.items() if kind == "empty"):
+        raise ValueError(f"{path}: column {name!r} is empty or NaN in every row. Fill it or remove it.")
+    columns = [name for name, kind in kinds.items() if kind == "numbers"]
     if not columns:
         raise ValueError(f"{path} has no column of numbers beside 'label'.")
-    labels = table.column("label")
+    labels = table.labels("label")
     if labels.isna().any():
         raise ValueError(f"{path} has no label in row {labels.isna().argmax()} (counting from 0).")
     return table.numbers(columns).to_numpy(np.float32), labels.to_numpy(str)
@@ -134,7 +141,10 @@ class _ArraysOnly(pickle.Unpickler):
 
     ALLOWED = {
         "collections.defaultdict": defaultdict,
+        "collections.OrderedDict": OrderedDict,
         "builtins.list": list,
+        "__builtin__.list": list,
+        "_codecs.encode": lambda text, _: text.encode("latin1"),  # how the oldest protocols hold bytes
         "numpy.ndarray": None,
         "numpy.dtype": _numeric,
         "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),

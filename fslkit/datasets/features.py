@@ -51,11 +51,17 @@ def from_folder(
     progress: Progress = lambda items, label: items,
 ) -> Features:
     """A folder of images for each class, of which each needs `n_needed`. Half of the classes validate."""
-    files = user_images.find_classes(folder)
-    _check_sizes(folder, {name: len(paths) for name, paths in files.items()}, 4, n_needed)
+    files = class_files(folder, n_needed)
     found = backbones.extract(backbone, [path for paths in files.values() for path in paths], device, progress)
     rows = dict(zip(files, found.split([len(paths) for paths in files.values()]), strict=True))
     return Features(*_halves(_equally_large(rows, f"{Path(folder).resolve().name} through {backbone.name}")), None)
+
+
+def class_files(folder: Path | str, n_needed: int) -> dict[str, list[Path]]:
+    """The images of each class, once it is known that they are enough for `from_folder`."""
+    files = user_images.find_classes(folder)
+    _check_sizes(folder, {name: len(paths) for name, paths in files.items()}, 4, n_needed)
+    return files
 
 
 def from_files(path: Path | str, n_needed: int = 2) -> Features:

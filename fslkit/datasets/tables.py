@@ -5,6 +5,7 @@ import difflib
 import io
 import re
 import unicodedata
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,12 @@ import pandas as pd
 
 MAX_BYTES, MAX_ROWS, HEADER_LINES = 200_000_000, 1_000_000, 50
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
-NUMBER = r"[+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?"
-DRESSED_NUMBER = r"[(+-]?[$€£¥]?\s*[+-]?\d[\d.,'’\s]*[%$€£¥)-]?"  # with a currency, a percent sign or thousands
+NUMBER = r"[+−-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?"
+CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-⃀]"
+# Meant as a number, but with a currency, a percent sign or thousands, or infinite.
+DRESSED_NUMBER = rf"[(+−-]?(?:(?:{CURRENCY})?\s*[+−-]?\d[\d.,'’\s]*(?:{CURRENCY}|\s[A-Z]{{3}}|[%)-])?|[iI]nf(?:inity)?)"
+TOTAL = r"(?i)(?:grand |sub-?)?totals?:?|sum:?"
+TO_PYTHON = str.maketrans(",−", ".-")
 DATE = r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?:[T\s].*)?|\d{4}-\d\d|\d{1,2}:\d\d.*"
 
 
@@ -48,13 +53,20 @@ class Table(NamedTuple):
             self._refuse(commas, "has a comma, while other numbers have a point. Save without thousands separators")
         # Semicolons between the cells go with decimal commas, so each separator leaves one mark in doubt.
         doubtful = points if self.separator == ";" and len(self.cells.columns) > 1 else commas
-        if doubtful.str.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}").all():
+        if doubtful.str.fullmatch(r"[+−-]?[1-9]\d{0,2}[.,]\d{3}").all():
             self._refuse(
                 doubtful, "could have decimals or thousands. Save with plain numbers, commas and decimal points"
             )
-        values = cells.str.replace(",", ".").astype(float)
+        values = cells.str.translate(TO_PYTHON).astype(float)
         self._refuse(cells[values.abs() > 1e100], "is too large: the limit is 1e100")
         return values.unstack().reindex(index=self.cells.index, columns=names).astype(float)
+
+    def labels(self, name: str) -> pd.Series:
+        """A column as labels. Cells that are the same number, such as 1 and 1.0, all take its first spelling."""
+        cells = self.column(name)
+        numeric = cells.where(cells.str.fullmatch(NUMBER, na=False)).dropna()
+        values = numeric.map(lambda cell: Decimal(cell.translate(TO_PYTHON)))
+        return numeric.groupby(values).transform("first").combine_first(cells)
 
     def _refuse(self, cells: pd.Series, reason: str) -> None:
         for (row, name), value in cells.head(1).items():
@@ -74,7 +86,7 @@ def read_table(path: Path, column: str, lower: bool = False) -> Table:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB. Split it.")
     try:
-        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8").replace("\ufeff", ""))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from None
     lines = text.split("\n", HEADER_LINES)
@@ -101,8 +113,11 @@ def read_table(path: Path, column: str, lower: bool = False) -> Table:
         raise ValueError(f"{path} has two columns named {cells.columns[cells.columns.duplicated()][0]!r}. Rename one.")
     if cells.empty:
         raise ValueError(f"{path} has a header but no rows.")
-    if len(names) > 1 and cells.iloc[-1].drop(column).str.fullmatch("(?i)(grand )?total:?").any():
-        raise ValueError(f"{path} ends in a row of totals. Delete that row.")
+    for _, others in cells.drop(
+        columns=column
+    ).items():  # a word that recurs is a category, and notes may follow a total
+        if others.tail(5).str.fullmatch(TOTAL).any() and others.str.fullmatch(TOTAL).sum() == 1:
+            raise ValueError(f"{path} ends in a row of totals. Delete that row, and any below it.")
     return Table(cells.mask(cells.apply(lambda each: each.str.lower().isin(MISSING))), path, separator)
 
 

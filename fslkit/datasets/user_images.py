@@ -1,5 +1,6 @@
 """Read images as people have them: any size, mode or orientation, in a folder per class or on their own."""
 
+import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,19 +16,22 @@ from fslkit.datasets.images import Classes
 MAX_PIXELS = 120_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP")  # not all of Pillow's: some of those start other programs
 SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .heic .heif .avif .svg".split()  # the last four: to say so
+SHEET = ".sheet.png"  # how the names of the kit's own contact sheets end
 WORKING_SIZE = 1024
 
 
 def find_images(paths: Iterable[Path | str]) -> list[Path]:
     """These files, and the images at any depth in these folders, each once. Hidden and stray files are passed over."""
-    found = []
-    for path in (Path(path).expanduser() for path in paths):
+    found, given = [], [Path(path).expanduser() for path in paths]
+    for path in given:
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist.")
-        images = _images_in(path) if path.is_dir() else [path]
-        if not images:
-            raise ValueError(f"{path} holds no images.")
-        found += images
+        if path.is_dir():
+            if not (images := _images_in(path)):
+                raise ValueError(f"{path} holds no images.")
+            found += images
+        elif len(given) == 1 or not path.suffix or _is_image(path):  # a shell's * brings stray files along
+            found.append(path)
     return list(dict.fromkeys(found))
 
 
@@ -73,14 +77,22 @@ def read_drawing(path: Path) -> Tensor:
     """A drawing in Omniglot's form, whatever its colours and margins: (1, 28, 28), with ink 0 and paper 1."""
     image = _open(path)
     grey, alpha = (torch.from_numpy(np.array(band)) / 255 for band in image.convert("LA").split())
-    if _border(alpha).median() < 0.5 and alpha.max() > 0:  # transparent paper is whichever colour its ink is not
-        grey = alpha * grey + (1 - alpha) * ((alpha * grey).sum() / alpha.sum() < 0.7)
+    grey = alpha * grey + (1 - alpha) * _shade_behind(grey, alpha)
     contrast = grey - _border(grey).median()
     contrast = contrast if contrast.max() > -contrast.min() else -contrast
     if contrast.max() < 0.02:
-        raise ValueError(f"{path} is blank, so it holds no drawing. Remove it.")
+        raise ValueError(f"{path} is blank, or its ink is as bright as its paper. Replace or remove it.")
     ink = (2 * contrast / contrast.max() - 0.4).clamp(0, 1)  # below a fifth of the darkest ink is paper
     return 1 - _frame(ink)
+
+
+def _shade_behind(grey: Tensor, alpha: Tensor) -> float:
+    """The paper's shade where an image (height, width) is transparent."""
+    solid = alpha >= alpha.max() / 2
+    shades = grey[solid]
+    if len(shades) > 0.7 * solid.any(0).sum() * solid.any(1).sum() and shades.max() - shades.min() > 0.05:
+        return float(shades.median())  # what is solid is a sheet with a drawing on it
+    return float(shades.mean() < 0.7)  # what is solid is ink, so the paper is whichever shade that is not
 
 
 def _frame(ink: Tensor, spread: float = 0.45) -> Tensor:
@@ -110,8 +122,10 @@ def _open(path: Path) -> Image.Image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(image)
-            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, and not scale them
+                values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+                white = next((top for top in (1, 255, 1023, 4095) if values.max() <= top), 65535)
+                image = Image.fromarray((values * 255 / white).round().clip(0, 255).astype(np.uint8))
             image = image.convert("RGBA")
         except Image.DecompressionBombError:
             raise ValueError(too_large) from None
@@ -122,8 +136,19 @@ def _open(path: Path) -> Image.Image:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    files = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in SUFFIXES and path.is_file())
-    return [path for path in files if all(map(_visible, path.relative_to(folder).parts))]
+    found: list[Path] = []
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = [
+            name for name in sorted(folders) if _visible(name) and Path(parent, name).resolve() not in visited
+        ]
+        found += filter(_is_image, (Path(parent, name) for name in names))
+    return sorted(found)
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and _visible(path.name) and not path.name.endswith(SHEET)
 
 
 def _visible(name: str) -> bool:

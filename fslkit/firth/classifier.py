@@ -142,10 +142,11 @@ def few_shot_probabilities(support: NDArray, labels: NDArray, query: NDArray) ->
 def _whiten(rows: NDArray) -> tuple[NDArray, NDArray]:
     """A centre (feature,) and a map (feature, rank) that give the rows orthogonal columns of mean square 1."""
     centre = rows.mean(0, dtype=np.float64)
-    spread = np.ptp(rows, axis=0).astype(np.float64)
+    rounding, spread = 10 * np.finfo(rows.dtype).eps, np.ptp(rows, axis=0).astype(np.float64)
+    spread *= spread > rounding * np.abs(centre)  # a column that varies only in its last digits is constant
     # Columns keep their own units, but one far smaller than the largest is raised, or it would pass for rounding error.
     gain = np.maximum(1, 1e-3 * spread.max() / np.where(spread > 0, spread, np.inf)) * (spread > 0)
     _, values, directions = np.linalg.svd((rows - centre) * gain, full_matrices=False)
-    kept = values > values[0] * max(1e-10, 10 * np.finfo(rows.dtype).eps)
+    kept = values > values[0] * max(1e-10, rounding)
     kept[len(rows) - 1 :] = False  # centring takes one direction away
     return centre, gain[:, None] * directions[kept].T / values[kept] * np.sqrt(len(rows))

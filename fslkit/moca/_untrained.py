@@ -142,7 +142,7 @@ def regress(x: Tensor, y: Tensor, hazard: float) -> Iterator[tuple[float, float,
     inputs, targets = Scale.empty(x.shape[1]), Scale.empty(1)
     errors: deque[float] = deque(maxlen=50)
     online = Online(Regression(x.new_zeros(x.shape[1] + 1), x.new_ones(x.shape[1] + 1), 1.0), hazard)
-    for x_t, y_t in zip(x, y, strict=True):
+    for x_t, y_t in zip(_from_first_value(x), y, strict=True):
         inputs, n_seen, spread = inputs.add(x_t), int(targets.n), targets.spread()
         x_t = torch.where(x_t.isnan(), inputs.mean, x_t)
         typical = np.quantile(errors, 0.68) if errors else spread.item()  # unmoved by the few large errors at a switch
@@ -168,7 +168,7 @@ def classify(x: Tensor, y: Tensor, hazard: float) -> Iterator[tuple[int, float, 
     """
     inputs, n_classes, n_met, n_seen = Scale.empty(x.shape[1]), int(y.max()) + 1, 0, 0
     online = Online(Classification(inputs.mean, inputs.spread(), n_classes, n_met), hazard)
-    for x_t, y_t in zip(x, y, strict=True):
+    for x_t, y_t in zip(_from_first_value(x), y, strict=True):
         inputs = inputs.add(x_t)
         x_t = torch.where(x_t.isnan(), inputs.mean, x_t)
         online.learner = Classification(inputs.mean, inputs.spread(), n_classes, n_met)
@@ -181,6 +181,12 @@ def classify(x: Tensor, y: Tensor, hazard: float) -> Iterator[tuple[int, float, 
         guess, chance = (int(chances.argmax()), chances.max().item()) if n_met else (-1, np.nan)
         yield guess, chance, switch, online.run_length
         n_met, n_seen = max(n_met, int(y_t) + 1), n_seen + known
+
+
+def _from_first_value(x: Tensor) -> Tensor:
+    """Shift each column (row, feature) that opens with a gap so that its first value is 0, which the gap counts as."""
+    first = x.gather(0, x.isnan().int().argmin(0, keepdim=True))
+    return torch.where(x[:1].isnan(), x - first, x)
 
 
 def _quantiles(mixture: Mixture, levels: list[float]) -> list[float]:
