@@ -126,8 +126,8 @@ def test_without_data_auto_announces_a_stand_in_and_a_name_gives_the_remedy(no_d
     assert len(maml.sampler(splits.validation, recipe).examples) == len(splits.validation)
 
     found = features.from_glyphs(6)
-    assert found.test.stand_in and found.validation.examples.shape == (16, 6, 512)
-    assert not set(found.test.names) & set(found.validation.names)
+    assert found.test.stand_in and found.validation().examples.shape == (16, 6, 512)
+    assert not set(found.test.names) & set(found.validation().names)
     for load, name in [
         (omniglot.load_characters, "omniglot"),
         (cifar_fs.load_cifar_fs, "val"),

@@ -103,7 +103,7 @@ def test_a_folder_gives_its_splits_and_their_origin(pattern, origin, tmp_path):
     for shift, split in enumerate(["base", "val", "novel"]):
         write(tmp_path / pattern.format(split), labels=LABELS + 100 * shift)
     found = features.from_files(tmp_path)
-    assert (found.validation.names[0], found.test.names[0], len(found.base()), found.origin) == (
+    assert (found.validation().names[0], found.test.names[0], len(found.base()), found.origin) == (
         "100",
         "200",
         4,

@@ -224,7 +224,8 @@ def test_no_tensor_outlives_its_update(generator):
         gc.collect()
         return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
 
-    assert live_tensors_after(2) == live_tensors_after(200)
+    live_tensors_after(2)  # earlier tests' tensors can take more than one collection to go
+    assert live_tensors_after(2) >= live_tensors_after(200)
 
 
 def test_presets_follow_their_sources():

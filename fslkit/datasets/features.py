@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from fslkit.datasets.images import Classes
 class Features(NamedTuple):
     """Validation and test classes whose examples are (class, example, feature)."""
 
-    validation: Classes
+    validation: Callable[[], Classes]  # extracted only when a coefficient is to be chosen
     test: Classes
     base: Callable[[], list[Tensor]] | None  # loads each base class's (example, feature), if there are base classes
     pictures: Classes | None = None  # some of the test images, to show
@@ -40,7 +41,7 @@ def from_cifar_fs(
         return list(features_of(cifar_fs.load_cifar_fs("base", min(n_images, 200))).examples)
 
     validation, test = (cifar_fs.load_cifar_fs(split, n_images) for split in ("val", "novel"))
-    return Features(features_of(validation), features_of(test), base, test)
+    return Features(cache(lambda: features_of(validation)), features_of(test), base, test)
 
 
 def from_folder(
@@ -82,7 +83,7 @@ def from_files(path: Path | str, n_needed: int = 2) -> Features:
     if "val" not in files:
         return Features(*_halves(_equally_large(read("novel", 4, n_needed), source)), base)
     test, validation = (_equally_large(read(split, 2, n_needed), source) for split in ("novel", "val"))
-    return Features(validation, test, base, origin=feature_files.origin(files["novel"]))
+    return Features(lambda: validation, test, base, origin=feature_files.origin(files["novel"]))
 
 
 def _check_sizes(path: Path | str, sizes: dict[str, int], n_classes: int, n_examples: int) -> None:
@@ -101,9 +102,10 @@ def _equally_large(rows: dict[str, Tensor], source: str) -> Classes:
     return Classes(torch.stack([each[:smallest] for each in rows.values()]), tuple(rows), source)
 
 
-def _halves(classes: Classes) -> tuple[Classes, Classes]:
+def _halves(classes: Classes) -> tuple[Callable[[], Classes], Classes]:
     order = sources.fixed_shuffle(classes.names)
-    return classes.select(order[: len(order) // 2]), classes.select(order[len(order) // 2 :])
+    validation = classes.select(order[: len(order) // 2])
+    return lambda: validation, classes.select(order[len(order) // 2 :])
 
 
 def from_glyphs(n_images: int) -> Features:
@@ -132,4 +134,6 @@ def from_glyphs(n_images: int) -> Features:
     def features_of(classes: Classes) -> Classes:
         return replace(classes, examples=torch.stack([body.eval()(row).detach() for row in classes.examples]))
 
-    return Features(features_of(validation), features_of(test), lambda: list(features_of(base).examples), test)
+    return Features(
+        cache(lambda: features_of(validation)), features_of(test), lambda: list(features_of(base).examples), test
+    )
