@@ -167,3 +167,12 @@ def test_help_needs_no_torch():
         [sys.executable, "-X", "importtime", *FSLKIT[1:], "run", "--help"], capture_output=True, text=True
     )
     assert "maml_omniglot" in result.stdout and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_reader_of_the_repository_sees_figures_and_no_errors(name):
+    cells = [cell for cell in nbformat.read(_files.NOTEBOOKS / f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1)), "run `make notebooks`"
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
