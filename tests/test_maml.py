@@ -222,10 +222,11 @@ def test_no_tensor_outlives_its_update(generator):
             optimiser.step()
             assert not any(score.requires_grad for score in scores)
         gc.collect()
-        return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
+        return [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
 
-    live_tensors_after(2)  # earlier tests' tensors can take more than one collection to go
-    assert live_tensors_after(2) >= live_tensors_after(200)
+    _held = live_tensors_after(0)  # so that no earlier test's tensor can go, and change the count
+    early, late = len(live_tensors_after(2)), len(live_tensors_after(200))  # inside an assert, pytest keeps the lists
+    assert early == late
 
 
 def test_presets_follow_their_sources():
