@@ -50,7 +50,7 @@ def patients(n=60):
 
 
 def test_it_gives_the_summary_and_scikit_learns_own_cross_validation(firth, tmp_path):
-    table = patients()
+    table = patients().sort_values(["age", "dose"])
     printed, comparison, coefficients = firth(table, plot=True)
     x, y = table[["age", "dose"]].assign(east=table.ward == "east", west=table.ward == "west"), table.y == "yes"
     assert list(coefficients.index) == ["age", "dose", "ward = east", "ward = west", "intercept"]
@@ -58,7 +58,7 @@ def test_it_gives_the_summary_and_scikit_learns_own_cross_validation(firth, tmp_
     np.testing.assert_allclose(coefficients[ESTIMATES], FirthClassifier("exact").fit(x, y).summary(), atol=1e-5)
     np.testing.assert_allclose(coefficients.step[:4], [table.age.std(), table.dose.std(), 1, 1])
 
-    splits = _comparison.splits(y.to_numpy(int), np.random.RandomState(0))
+    splits = _comparison.splits(pd.factorize(y)[0], np.random.RandomState(0))
     losses = {}
     for name, model in {"Firth": FirthClassifier("exact"), "L2 logistic": LogisticRegression()}.items():
         scoring = ["accuracy", "neg_log_loss"]
@@ -83,6 +83,41 @@ def test_units_and_columns_that_say_nothing_new_change_nothing(firth):
     np.testing.assert_allclose(drawn, expected_drawn, atol=1e-4)
     assert "patient_id (an identifier), site (the same in every row), name (text" in printed
     assert "a linear function of earlier columns: months." in printed
+
+
+def test_the_order_of_the_rows_and_the_reference_do_not_change_the_comparison(firth):
+    table = patients().assign(age=lambda table: table.age // 20, dose=lambda table: table.dose // 2)  # many ties
+    _, expected, _ = firth(table)
+    np.testing.assert_allclose(firth(table.sort_values("y"))[1], expected, atol=1e-6)
+    np.testing.assert_allclose(firth(table[::-1], "--reference", "yes")[1], expected, atol=1e-6)
+
+
+def test_a_baseline_can_be_chosen_and_is_named(firth):
+    _, _, usual = firth(patients())
+    _, _, found = firth(patients(), "--baseline", "Ward", "East")
+    assert usual.baseline["ward = east"] == "north" and found.baseline["ward = north"] == "east"
+    assert found.coef["ward = north"] == pytest.approx(-usual.coef["ward = east"], abs=1e-4)
+    labels = [label.get_text() for label in forest(found.reset_index(), "y").axes[0].get_yticklabels()]
+    assert labels == ["age", "dose", "ward = north (against east)", "ward = west (against east)"]
+
+
+def test_it_points_out_what_a_statistician_would(firth):
+    random = np.random.default_rng(0)
+    table = patients(24).assign(age=random.permutation(24) + 40, MRN=random.choice(10**6, 24, replace=False))
+    table = table.assign(ounces=(table.dose / 28.35).round(3), count=random.integers(1, 9, 24))
+    table = table.assign(
+        y=table.age > 50, kids=["0", "1", "2", "1"] * 5 + ["0", "1", "2", "3+"], 体重=random.random(24)
+    )
+    printed, _, coefficients = firth(table, plot=True)
+    assert "age" in coefficients.index and "MRN (an identifier)" in printed
+    for words in ("columns: ounces.", "'count' is a feature", "--categories takes it", "shows boxes", "use Firth's"):
+        assert words in printed
+
+
+def test_it_says_when_the_columns_predict_nothing(firth):
+    noise = pd.DataFrame(np.random.default_rng(1).normal(size=(40, 12))).add_prefix("x").assign(y=[0, 1] * 20)
+    assert "a lower log loss than the classes' shares alone" in firth(noise)[0]
+    assert "a lower log loss than" not in firth(noise.assign(y=noise.x0 > 0), "--features", "x0")[0]
 
 
 def test_incomplete_rows_and_a_column_that_is_mostly_missing_are_left_out(firth):
@@ -132,6 +167,8 @@ def test_past_the_limit_of_the_intervals_it_gives_the_estimates(firth, monkeypat
         ({"age": lambda table: table.age.where(table.y == "no")}, ["--features", "age"], "--features without 'age'"),
         ({"age": 1, "dose": 1, "ward": "east"}, [], "no column to predict from"),
         ({}, ["--reference", "maybe"], "The classes are: no, yes."),
+        ({}, ["--baseline", "ward", "south"], "Its categories are: east, north, west."),
+        ({}, ["--baseline", "age", "60"], "not among the categories: ward."),
         ({}, ["--categories", "dos"], "Did you mean 'dose'?"),
     ],
 )
@@ -184,3 +221,10 @@ def test_the_answer_follows_the_paired_interval(shift, word):
     scores["log_loss"] = 1 + scores.split + (scores.model == "Firth") * (shift + noise)
     answer = _firth_text.answer(_comparison.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
     assert f"? {word}: " in answer and "accuracy is within chance" in answer
+
+
+def test_a_plain_fit_that_collapses_in_one_fold_gets_a_probably():
+    scores = pd.DataFrame({"split": range(10)}).merge(pd.DataFrame({"model": list(_comparison.MODELS)}), how="cross")
+    scores["log_loss"] = 0.5 + 20 * ((scores.model == _comparison.PLAIN) & (scores.split == 0))
+    answer = _firth_text.answer(_comparison.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
+    assert "? Probably: its log loss of 0.500" in answer and "regression's 2.500" in answer

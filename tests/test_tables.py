@@ -388,7 +388,7 @@ def test_each_column_is_a_feature_or_is_left_out_for_a_reason(read):
         "column 1": "no name",
         "n": "row numbers",
         "customerId": "an identifier",
-        "name": "text with 30 different values",
+        "name": "text with 30 different values in 30 rows",
         "width": "numbers with a unit",
         "vat": "the same in every row",
         "blank": "empty",

@@ -1,5 +1,7 @@
 """From a user's table to the design matrix and the classes of a logistic regression, with a note of each choice."""
 
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +17,15 @@ MAX_CLASSES, MAX_NUMBERED_CLASSES = 30, 10
 MAX_CELLS = 10**7  # of the design matrix
 RARE = 5  # a category with fewer rows is pointed out
 _COLLINEAR = 1e-7  # the share of a column's length that the columns before it leave unexplained
+_NEARLY_COLLINEAR = 0.1  # a share that inflates its coefficient's variance a hundredfold
+_COUNT_NAME = re.compile(r"n|counts?|freq(?:uency)?", re.IGNORECASE)
 
 
 class Design(NamedTuple):
-    x: pd.DataFrame  # (row, term), with an indicator for each category but the commonest
+    x: pd.DataFrame  # (row, term), with an indicator for each category but its column's baseline
     codes: NDArray  # (row,), each row's place among the classes
     classes: list[str]  # the reference first
+    baselines: dict[str, str]  # for each indicator, the category that it is set against
     notes: list[str]
 
     @property
@@ -62,8 +67,19 @@ def select_features(table: Table, target: str, names: list[str] | None, categori
     return Features(numbers, text, left_out)
 
 
-def build(table: Table, labels: pd.Series, features: Features, reference: str | None) -> Design:
-    """The complete rows, as R's glm takes them. `reference` is a class, or None for the first in order."""
+def build(
+    table: Table, labels: pd.Series, features: Features, reference: str | None, baselines: Mapping[str, str]
+) -> Design:
+    """The complete rows, as R's glm takes them. They are sorted, so that the file's order cannot change the folds.
+
+    `reference` is a class, or None for the first in order. `baselines` holds a category for some columns.
+    """
+    if strays := [name for name in baselines if name not in features.categories]:
+        known = listed(features.categories) or "none"
+        raise ValueError(
+            f"{strays[0]!r} has no baseline, since it is not among the categories: {known}. If its numbers are codes, "
+            "name it in --categories."
+        )
     columns = table.numbers(features.numbers).to_dict("series") | {n: table.labels(n) for n in features.categories}
     if not columns:
         raise ValueError(f"{table.path} has no column to predict from. Name some with --features.")
@@ -71,6 +87,14 @@ def build(table: Table, labels: pd.Series, features: Features, reference: str | 
     complete = values.dropna()
     notes = _missing_notes(values, len(complete))
 
+    notes += [
+        f"Each row counts once, and {name!r} is a feature. If it is a number of cases, repeat each row that often."
+        for name in features.numbers
+        if _COUNT_NAME.fullmatch(name)
+    ]
+
+    with_labels = pd.concat([complete, labels[complete.index]], axis=1, ignore_index=True)
+    complete = complete.loc[with_labels.sort_values(list(with_labels)).index]
     labels = labels[complete.index]
     classes = _classes(labels, reference, notes)
     n_terms = len(features.numbers) + sum(complete[name].nunique() for name in features.categories)
@@ -80,10 +104,11 @@ def build(table: Table, labels: pd.Series, features: Features, reference: str | 
             f"{MAX_CELLS:,} cells. Choose by --features."
         )
 
-    parts = []
+    parts, against = [], {}
     for name, column in complete.items():
         if name in features.categories:
-            indicators, note = _indicators(column)
+            indicators, baseline, note = _indicators(column, baselines.get(name))
+            against |= dict.fromkeys(indicators, baseline)
             parts.append(indicators)
             notes.append(note)
         else:
@@ -93,7 +118,7 @@ def build(table: Table, labels: pd.Series, features: Features, reference: str | 
         raise ValueError(
             f"A column and a category are both named {x.columns[x.columns.duplicated()][0]!r}. Rename one."
         )
-    return Design(x, pd.Index(classes).get_indexer(labels), classes, notes)
+    return Design(x, pd.Index(classes).get_indexer(labels), classes, against, notes)
 
 
 def _missing_notes(values: pd.DataFrame, n_complete: int) -> list[str]:
@@ -115,10 +140,16 @@ def _classes(labels: pd.Series, reference: str | None, notes: list[str]) -> list
         raise ValueError(" ".join([f"Column {labels.name!r} has {found}.", needed, *notes]))
     if reference is None:
         return classes
-    meant = matches(reference, classes) or matches(f"{reference}.0", classes)  # pandas writes 1.0 in a column with gaps
+    meant = _meant(reference, classes, f"The reference {reference!r} is not a class. The classes are")
+    return sorted(classes, key=lambda label: label != meant)
+
+
+def _meant(typed: str, labels: list[str], refusal: str) -> str:
+    """The one label that someone who typed this means."""
+    meant = matches(typed, labels) or matches(f"{typed}.0", labels)  # pandas writes 1.0 in a column with gaps
     if len(meant) != 1:
-        raise ValueError(f"The reference {reference!r} is not a class. The classes are: {listed(classes)}.")
-    return sorted(classes, key=lambda label: label not in meant)
+        raise ValueError(f"{refusal}: {listed(labels)}.")
+    return meant[0]
 
 
 def _in_order(labels: list[str]) -> list[str]:
@@ -129,16 +160,20 @@ def _in_order(labels: list[str]) -> list[str]:
     return sorted(labels, key=lambda label: (label.casefold(), label))
 
 
-def _indicators(column: pd.Series) -> tuple[pd.DataFrame, str]:
-    """A column of 0 and 1 for each category but the commonest, and a note that names that one."""
+def _indicators(column: pd.Series, asked: str | None) -> tuple[pd.DataFrame, str, str]:
+    """A column of 0 and 1 for each category but the baseline; the baseline, by default the commonest; and a note."""
     sizes = column.value_counts()
     sizes = sizes[_in_order(list(sizes.index))]
-    baseline = sizes.idxmax()
+    if asked is None:
+        baseline, which = sizes.idxmax(), "the commonest, "
+    else:
+        refusal = f"The baseline {asked!r} is not a category of {column.name!r}. Its categories are"
+        baseline, which = _meant(asked, list(sizes.index), refusal), ""
     indicators = {f"{column.name} = {label}": column == label for label in sizes.index if label != baseline}
-    note = f"The categories of {column.name!r} are set against the commonest, {shown(baseline)}."
+    note = f"The categories of {column.name!r} are set against {which}{shown(baseline)}."
     if rare := [f"{label} ({size})" for label, size in sizes.items() if size < RARE]:
         note += f" With under {RARE} rows, so with wide intervals: {listed(rare)}."
-    return pd.DataFrame(indicators, index=column.index, dtype=float), note
+    return pd.DataFrame(indicators, index=column.index, dtype=float), baseline, note
 
 
 def without_redundant_columns(design: Design) -> Design:
@@ -147,22 +182,27 @@ def without_redundant_columns(design: Design) -> Design:
     design = design._replace(x=design.x.drop(columns=constant))
     if design.x.shape[1] == 0:
         raise ValueError(" ".join(["Every feature is the same in all the rows that are used.", *design.notes]))
-    collinear = design.x.columns[[] if design.is_wide else _collinear(design.x.to_numpy())]
+    unexplained = np.ones(design.x.shape[1]) if design.is_wide else _unexplained(design.x.to_numpy())
+    collinear = design.x.columns[unexplained <= _COLLINEAR]
     reasons = {"the same in every row that is used": constant, "a linear function of earlier columns": collinear}
     notes = [f"Left out as {reason}: {listed(list(names))}." for reason, names in reasons.items() if len(names)]
+    if nearly := list(design.x.columns[(unexplained > _COLLINEAR) & (unexplained < _NEARLY_COLLINEAR)]):
+        notes.append(
+            f"Nearly a linear function of earlier columns: {listed(nearly)}. The coefficients of all those columns "
+            "will mean little. If two measure one thing, drop one by --features."
+        )
     return design._replace(x=design.x.drop(columns=collinear), notes=design.notes + notes)
 
 
-def _collinear(x: NDArray) -> list[int]:
-    """The places of the columns that Gram-Schmidt finds nothing new in."""
+def _unexplained(x: NDArray) -> NDArray:
+    """The share of each column's length (column,) that Gram-Schmidt finds new in it."""
     columns = StandardScaler().fit_transform(x).T / np.sqrt(len(x))
     basis = np.zeros_like(columns)
-    places = []
+    lengths = np.zeros(len(columns))
     for place, column in enumerate(columns):
         for _ in range(2):  # the second pass removes the rounding error of the first
             column = column - basis[:place] @ column @ basis[:place]
-        if (length := np.linalg.norm(column)) > _COLLINEAR:
-            basis[place] = column / length
-        else:
-            places.append(place)
-    return places
+        lengths[place] = np.linalg.norm(column)
+        if lengths[place] > _COLLINEAR:
+            basis[place] = column / lengths[place]
+    return lengths

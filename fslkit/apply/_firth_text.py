@@ -2,14 +2,16 @@
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from fslkit.apply._design import Design
 from fslkit.datasets._table_messages import listed, shown
-from fslkit.firth._comparison import FIRTH, RIVALS, TUNED
+from fslkit.firth._comparison import FIRTH, L2, PLAIN, RIVALS, TUNED
 from fslkit.firth._separation import Separation
 
 MAX_PRINTED = 40  # coefficients
 FEW_HELD_OUT = 20  # rows; with fewer, the folds can agree by chance, and the intervals mean little
+COLLAPSE = 2  # times Firth's log loss. A few rows that get no chance do this, and widen the interval as much
 _NO_FINITE_FIT = "so plain logistic regression has no finite coefficients. Firth's are finite"
 _SEPARATIONS = {
     "complete": f"The classes are completely separated, {_NO_FINITE_FIT}.",
@@ -33,7 +35,7 @@ def separation(kind: Separation, alone: list[str]) -> str:
     """`alone` are the terms that separate the classes with no help from others."""
     if alone and kind == "unknown":
         kind = "some"
-    return _SEPARATIONS[kind] + f" Enough by itself to separate them: {listed(alone)}." * bool(alone)
+    return _SEPARATIONS[kind] + f" Enough by itself to make a coefficient infinite: {listed(alone)}." * bool(alone)
 
 
 def comparison(table: pd.DataFrame, scores: pd.DataFrame, design: Design) -> str:
@@ -47,7 +49,11 @@ def comparison(table: pd.DataFrame, scores: pd.DataFrame, design: Design) -> str
             block[f"minus {rival}"] = differences.mask(table.index == rival, "")
         lines += ["", pd.DataFrame(block).rename_axis(index=None, columns=title).to_string()]
     n_scored = sizes[sizes > 1].sum()
-    lines += ["", f"Always naming the commonest class is right in {sizes.max() / n_scored:.1%} of the scored rows."]
+    lines += [
+        "",
+        f"Always naming the commonest class is right in {sizes.max() / n_scored:.1%} of the scored rows, and the "
+        f"classes' shares alone have a log loss of {stats.entropy(sizes):.3f}.",
+    ]
     if n_scored < FEW_HELD_OUT:
         lines.append(f"With only {n_scored} rows to score, these intervals may well be too narrow.")
     unconverged = scores.groupby("model", sort=False).unconverged.sum()
@@ -60,7 +66,7 @@ def coefficients(table: pd.DataFrame) -> str:
     if table.coef.isna().all():
         return "No coefficients."
     labels = table[["class", "term"]].map(lambda name: listed([name[:60]]))
-    numbers = table[["coef", "low", "high", "p"]].set_index(pd.MultiIndex.from_frame(labels))
+    numbers = table[["coef", "low", "high", "p", "odds_ratio"]].set_index(pd.MultiIndex.from_frame(labels))
     text = numbers.head(MAX_PRINTED).to_string(float_format="{:.4g}".format, na_rep="")
     return f"{title}\n{text}" + f"\nand {len(table) - MAX_PRINTED:,} more in the file." * (len(table) > MAX_PRINTED)
 
@@ -68,16 +74,32 @@ def coefficients(table: pd.DataFrame) -> str:
 def answer(table: pd.DataFrame) -> str:
     """One sentence. Log loss decides, since it sees more than accuracy does, and an interval must leave out zero."""
     plain, l2 = (_sign(table, FIRTH, f"log_loss_minus_{rival}") for rival in RIVALS)
-    verdict = {-1: "Yes", 0: "Not clearly", 1: "No"}[plain]
+    loss = table.log_loss
     than = {-1: "better than", 0: "within chance of", 1: "worse than"}
+    verdict, than_plain, doubt = {-1: "Yes", 0: "Not clearly", 1: "No"}[plain], than[plain], ""
+    if plain == 0 and loss[PLAIN] > COLLAPSE * loss[FIRTH]:
+        verdict, than_plain, doubt = "Probably", "far below", " (a gap that rests on few rows)"
     accuracy = than[-_sign(table, FIRTH, "accuracy_minus_plain")]
     sentence = (
-        f"Does Firth's penalty help to predict? {verdict}: its log loss is {than[plain]} plain logistic regression's "
-        f"and {than[l2]} L2's, and its accuracy is {accuracy} plain's"
+        f"Does Firth's penalty help to predict? {verdict}: its log loss of {loss[FIRTH]:.3f} is {than_plain} plain "
+        f"logistic regression's {loss[PLAIN]:.3f}{doubt} and {than[l2]} L2's {loss[L2]:.3f}, and its accuracy is "
+        f"{accuracy} plain's"
     )
     if _sign(table, TUNED, "log_loss_minus_l2") < 0 and table.log_loss.idxmin() == TUNED:
         sentence += f"; {TUNED} has the lowest log loss of the four"
     return f"{sentence}."
+
+
+def cautions(table: pd.DataFrame, design: Design, is_separated: bool) -> list[str]:
+    """What a reader must know beside the answer."""
+    lines = []
+    is_useless = table.log_loss >= stats.entropy(np.bincount(design.codes))
+    if is_useless[FIRTH]:
+        who = "None of the four models has" if is_useless.all() else "Firth's fit does not have"
+        lines.append(f"{who} a lower log loss than the classes' shares alone.")
+    if is_separated and not design.is_wide:
+        lines.append("For coefficients and intervals use Firth's, whatever that answer: the classes are separated.")
+    return lines
 
 
 def _sign(table: pd.DataFrame, model: str, column: str) -> int:

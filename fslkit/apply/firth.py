@@ -29,6 +29,7 @@ def firth_file(
     features: list[str] | None = None,
     categories: list[str] | None = None,
     reference: str | None = None,
+    baselines: dict[str, str] | None = None,
     **reading: Any,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Return the comparison of the models and the exact form's coefficients. Both are written, with a forest plot.
@@ -37,6 +38,7 @@ def firth_file(
     features    the columns to predict from; None takes every one that can serve
     categories  columns whose numbers are only codes
     reference   the class that the log-odds are against; None takes the first in order
+    baselines   for columns of categories, the one that the others are set against; by default the commonest
     reading     `decimal`, `encoding` and `sheet`, as `read_table` takes them
     """
     file, out = Path(file).expanduser(), _files.csv_path(out)
@@ -49,7 +51,8 @@ def firth_file(
     labels = _design.read_labels(table, target, as_categories=target in categories)
     chosen = _design.select_features(table, target, features, categories)
     print(describe(table, target, chosen))
-    design = _design.build(table, labels, chosen, reference)
+    baselines = {table.name(name): category for name, category in (baselines or {}).items()}
+    design = _design.build(table, labels, chosen, reference, baselines)
     _check_size(design)
     design = _design.without_redundant_columns(design)
     _files.make_folder(out.parent)
@@ -57,21 +60,33 @@ def firth_file(
 
     x = design.x.to_numpy()
     alone = [name for name, column in design.x.items() if _separation.separates_alone(column.to_numpy(), design.codes)]
-    print(_firth_text.separation(_separation.separation(x, design.codes), alone), flush=True)
+    separation = _separation.separation(x, design.codes)
+    print(_firth_text.separation(separation, alone), flush=True)
 
-    splits = _comparison.splits(design.codes, np.random.RandomState(0))
-    scores = _comparison.fold_scores(x, design.codes, progress(splits, "folds", delay=3))
+    codes, _ = pd.factorize(design.codes)  # in the rows' order, so that the reference cannot change the folds
+    splits = _comparison.splits(codes, np.random.RandomState(0))
+    scores = _comparison.fold_scores(x, codes, progress(splits, "folds", delay=3))
     comparison = _comparison.compare(scores)
     _files.write_csv(out, comparison, index_label="model")
     print(f"\n{_firth_text.comparison(comparison, scores, design)}\n", flush=True)
 
     coefficients, notes = _coefficients(design)
     _files.write_csv(coefficients_file, coefficients)
-    with _files.atomic(plot) as draft:
-        forest(coefficients, target).savefig(draft, dpi=110)
+    notes += _draw(coefficients, target, plot)
     print(_firth_text.coefficients(coefficients), *notes, sep="\n")
-    print(f"\n{_firth_text.answer(comparison)}\nWrote {out}, {coefficients_file} and {plot}")
+    is_separated = bool(alone) or separation not in ("none", "unknown")
+    print("", _firth_text.answer(comparison), *_firth_text.cautions(comparison, design, is_separated), sep="\n")
+    print(f"Wrote {out}, {coefficients_file} and {plot}")
     return comparison, coefficients
+
+
+def _draw(coefficients: pd.DataFrame, target: str, path: Path) -> list[str]:
+    """Write the forest plot. Returns a note if it cannot show some name."""
+    with _files.atomic(path) as draft, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        forest(coefficients, target).savefig(draft, dpi=110)
+    lacks_letters = any("Glyph" in str(each.message) for each in caught)
+    return ["The plot's font lacks some letters of these names, and shows boxes for them."] * lacks_letters
 
 
 def _n_parameters(design: Design) -> int:
@@ -97,6 +112,7 @@ def _coefficients(design: Design) -> tuple[pd.DataFrame, list[str]]:
     # The plot shows the effect of one step, which makes it free of units. The intercept has none.
     steps = design.x.std().mask(design.x.nunique() == 2, design.x.max() - design.x.min())
     terms = pd.DataFrame({"term": _summary.term_names(list(design.x)), "step": [*steps, np.nan]})
+    terms.insert(1, "baseline", [design.baselines.get(term) for term in terms.term])
     table = pd.DataFrame({"class": design.classes[1:], "against": design.classes[0]}).merge(terms, how="cross")
     table[_ESTIMATES] = estimates
     with np.errstate(over="ignore"):

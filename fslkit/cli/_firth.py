@@ -18,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--categories", nargs="+", metavar="COLUMN", help="columns whose numbers are only codes")
     parser.add_argument("--reference", metavar="CLASS", help="what the odds are against (default: the first in order)")
+    parser.add_argument(
+        "--baseline",
+        nargs=2,
+        action="append",
+        metavar=("COLUMN", "CATEGORY"),
+        help="what a column's other categories are set against (default: the commonest); may be repeated",
+    )
     _tables.add_arguments(parser)
 
 
@@ -25,5 +32,6 @@ def run(options: argparse.Namespace) -> int:
     from fslkit.apply.firth import firth_file
 
     model = {"features": options.features, "categories": options.categories, "reference": options.reference}
+    model["baselines"] = dict(options.baseline or [])
     firth_file(options.file, options.target, options.out, **model, **_tables.reading(options))
     return 0

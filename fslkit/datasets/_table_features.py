@@ -14,11 +14,16 @@ from fslkit.datasets._table_time import Time
 from fslkit.datasets.tables import Table
 
 MAX_CATEGORIES = 30
+MAX_CODES = 10  # a column of so few values may hold codes, such as 0, 1, 2 and 3+
 MIN_COUNTED = 20  # with fewer rows, 1, 2, 3, ... may well be a dose or an age
 WHOLE_NUMBER = re.compile(r"\d+(?:[.,]00?)?")
 PANDAS_INDEX = re.compile(r"unnamed: \d+(?:\.\d+)?|__index_level_\d+__", re.IGNORECASE)
 ID_NAME = re.compile(r"(?i:(?:.*[\W_])?id|id[\W_].*)|.*[a-z](?:Id|ID)")
-COUNTER_NAME = re.compile(r"index|idx|level_0|rows?|row_?names?|obs|#|key|(?:.*[\W_])?(?:no|nr|number)\.?", re.I)
+COUNTER_NAME = re.compile(
+    r"index|idx|level_0|rows?|row_?names?|obs|#|key|mrn|patient|subject|participant|(?:.*[\W_])?(?:no|nr|number)\.?",
+    re.I,
+)
+QUANTITY_NAME = re.compile(r"(?:age|dose|dosage|height|weight|score|temperature)(?:[\W_].*)?", re.I)
 
 
 class Features(NamedTuple):
@@ -60,7 +65,7 @@ def identifier(table: Table, name: str) -> str | None:
     values = cells.str.replace(",", ".").astype(float)
     if ID_NAME.fullmatch(name):
         return "an identifier"
-    if not values.is_unique:
+    if not values.is_unique or QUANTITY_NAME.fullmatch(name):
         return None
     if len(values) >= MIN_COUNTED and values.max() - values.min() == len(values) - 1:
         return "row numbers"
@@ -84,12 +89,15 @@ def _objection(table: Table, name: str, categories: bool) -> str | None:
         if not categories:
             return "text"
         if is_varied:
-            return f"text with {cells.nunique():,} different values, too many for categories"
+            return f"text with {cells.nunique():,} different values in {len(cells):,} rows, too varied for categories"
         return "the same in every row" if cells.nunique() == 1 and len(cells) == len(table.cells) else None
     try:
         values = table._numbers(name).values
     except CellError as error:
-        return error.cause + ": give --decimal to use it" * bool(error.flag)
+        if error.flag:
+            return f"{error.cause}: give --decimal to use it"
+        could_be_coded = categories and cells.nunique() <= MAX_CODES
+        return error.cause + ": --categories takes it as categories" * could_be_coded
     if values.nunique() == 1 and len(values) == len(table.cells) > 1:
         return "the same in every row"
     return identifier(table, name)

@@ -16,7 +16,8 @@ _MAX_LETTERS = 40
 def forest(coefficients: pd.DataFrame, target: str) -> Figure:
     """A panel for each `class`, in which each `term` has its `coef`, `low` and `high` times its `step`.
 
-    A term without a step, such as the intercept, is left out. Of too many terms, the largest effects are drawn.
+    A category's label names its `baseline`. A term without a step, such as the intercept, is left out. Of too many
+    terms, the largest effects are drawn.
     """
     effects = coefficients.dropna(subset=["step", "coef"])
     effects = effects.assign(**{name: effects[name] * effects.step for name in ("coef", "low", "high")})
@@ -53,11 +54,15 @@ def _panel(axes: Axes, rows: pd.DataFrame) -> None:
     axes.axvline(0, color="0.4", linewidth=1)
     axes.hlines(places, rows.low, rows.high, color=COLOURS[0])
     axes.plot(rows.coef, places, "s", color=COLOURS[0], markersize=5)
-    axes.set_yticks(places, [_cut(term) for term in rows.term], parse_math=False)
+    axes.set_yticks(places, list(map(_label, rows.term, rows.baseline)), parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.tick_params(labelbottom=True)
     title = f"{_cut(rows['class'].iloc[0])} against {_cut(rows.against.iloc[0])}"
     axes.set_title(textwrap.fill(title, _MAX_LETTERS), size="medium", parse_math=False)
+
+
+def _label(term: str, baseline: object) -> str:
+    return _cut(term) if pd.isna(baseline) else f"{_cut(term)} (against {_cut(str(baseline))})"
 
 
 def _cut(name: str) -> str:
