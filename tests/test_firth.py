@@ -67,11 +67,14 @@ def test_batched_fit_equals_a_torch_loop(head, n_features, generator):
     labels, orders = torch.tensor([0] * 8 + [1] * 5 + [2] * 2).repeat(2, 1), torch.rand(8, 15).argsort()
     start = [layer.double() for layer in heads.initial_weights(head, 2, 3, n_features, generator)]
     penalties = [firth.Penalty(), *(firth.Penalty(**{name: 3}) for name in firth.Penalty._fields)]
-    found = heads.logits(head, heads.fit(head, features, labels, start, orders, penalties), query)
+    steps = [1] * len(penalties) + [3] * len(penalties)
+    penalties *= 2
+    found = heads.logits(head, heads.fit(head, features, labels, start, orders, penalties, steps), query)
     for episode in range(2):
         for column, penalty in enumerate(penalties):
             own = [layer[episode] for layer in start]
-            model = literal.torch_loop(head, features[episode], labels[episode], own, orders, penalty)
+            stepped = replace(head, lr=steps[column] * head.lr)
+            model = literal.torch_loop(stepped, features[episode], labels[episode], own, orders, penalty)
             torch.testing.assert_close(found[episode, :, column], model(query[episode]))
 
 

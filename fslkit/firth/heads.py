@@ -16,6 +16,7 @@ from fslkit.firth import _backprop
 from fslkit.firth.loss import Penalty, confidence_gradient, soft_counts
 
 CHUNK = {"cpu": 150_000, "cuda": 50_000_000}  # parameters fitted at once: on a CPU they should stay in its cache
+_DEEP_CHUNK = 8  # times as many with hidden layers, whose many small operations cost more than the cache saves
 _EPSILON = 1e-5  # what the cosine head adds to a feature's norm
 
 
@@ -41,8 +42,17 @@ MLP = Head(cosine=False, n_epochs=100, batch_size=10, lr=0.005, hidden=(100, 50)
 COSINE = Head(cosine=True, n_epochs=101, batch_size=4, lr=0.01, dampening=0.9, weight_decay=0.001)
 
 
-def accuracies(head: Head, episodes: Episodes, penalties: Sequence[Penalty], generator: torch.Generator) -> Tensor:
-    """Query accuracy in percent, as (episode, penalty). Every penalty gets the same start and the same batches."""
+def accuracies(
+    head: Head,
+    episodes: Episodes,
+    penalties: Sequence[Penalty],
+    generator: torch.Generator,
+    steps: Sequence[float] | None = None,
+) -> Tensor:
+    """Query accuracy in percent, as (episode, penalty). Every penalty gets the same start and the same batches.
+
+    `steps` holds a factor on the head's step size for each penalty.
+    """
     n_episodes, n_rows, n_features = episodes.support.shape
     device = episodes.support.device
 
@@ -54,13 +64,14 @@ def accuracies(head: Head, episodes: Episodes, penalties: Sequence[Penalty], gen
 
     first_layer_size = min(n_rows, n_features) * start[0].shape[2]  # `fit` works in the span of the rows
     head_size = first_layer_size + sum(layer[0].numel() for layer in start[1:])
-    n_chunks = math.ceil(n_episodes * len(penalties) * head_size / _devices.chunk_limit(CHUNK, device))
+    chunk_size = _devices.chunk_limit(CHUNK, device) * (_DEEP_CHUNK if head.hidden and device.type == "cpu" else 1)
+    n_chunks = math.ceil(n_episodes * len(penalties) * head_size / chunk_size)
 
     by_chunk = []
     for chunk in torch.arange(n_episodes).tensor_split(min(n_chunks, n_episodes)):
         support, support_labels, query, query_labels = (field[chunk] for field in episodes)
         chunk_start = [layer[chunk].to(support) for layer in start]
-        layers = fit(head, support, support_labels, chunk_start, orders, penalties)
+        layers = fit(head, support, support_labels, chunk_start, orders, penalties, steps)
         correct = logits(head, layers, query).argmax(3) == query_labels[..., None]  # (episode, query, penalty)
         by_chunk.append(100 * correct.float().mean(1))
     return torch.cat(by_chunk)
@@ -87,7 +98,13 @@ def logits(head: Head, layers: list[Tensor], features: Tensor) -> Tensor:
 
 
 def fit(
-    head: Head, features: Tensor, labels: Tensor, start: list[Tensor], orders: Tensor, penalties: Sequence[Penalty]
+    head: Head,
+    features: Tensor,
+    labels: Tensor,
+    start: list[Tensor],
+    orders: Tensor,
+    penalties: Sequence[Penalty],
+    steps: Sequence[float] | None = None,
 ) -> list[Tensor]:
     """Fit to features (episode, row, feature), in these orders (epoch, row). `_backprop` gives the layers' shapes.
 
@@ -107,8 +124,9 @@ def fit(
 
     n_gains = first_layer.shape[2] if head.cosine else 0
     n_parameters = sum(layer[0].numel() for layer in start) + n_gains  # of the whole head, for the L2 penalty's mean
+    steps = [1.0] * len(penalties) if steps is None else steps
     reduced_layer, *later_layers = _sgd(
-        head, reduced_inputs, labels, [reduced_layer, *later_layers], orders, penalties, n_parameters
+        head, reduced_inputs, labels, [reduced_layer, *later_layers], orders, penalties, steps, n_parameters
     )
 
     # Put the two parts together again.
@@ -131,6 +149,7 @@ def _sgd(
     start: list[Tensor],
     orders: Tensor,
     penalties: Sequence[Penalty],
+    steps: Sequence[float],
     n_parameters: int,
 ) -> list[Tensor]:
     """SGD with momentum on inputs x (episode, row, input), from layers (episode, input, output), for every penalty.
@@ -139,14 +158,19 @@ def _sgd(
     """
     lam, l2, confidence, frequency = x.new_tensor(penalties).T[..., None]  # each is (penalty, 1)
 
+    # SGD is linear in the gradient, so a longer step is the same as a larger loss.
+    step = x.new_tensor(steps)[:, None]
+    confidence = step * confidence
+
     # Firth's penalty and frequency smoothing act as soft labels (episode, row, penalty, class).
     n_way = start[-1].shape[2]
     one_hot = F.one_hot(labels, n_way).to(x)[:, None]
-    counts = soft_counts(one_hot, lam[..., None], frequency[..., None]).transpose(1, 2).contiguous()
+    counts = soft_counts(one_hot, lam[..., None], frequency[..., None]).transpose(1, 2)
+    counts = (step * counts).contiguous()
     total_count = counts[0, 0].sum(1, keepdim=True)  # the same for every row
 
     # The L2 penalty acts as weight decay.
-    decay = head.weight_decay + 2 * l2 / n_parameters
+    decay = step * (head.weight_decay + 2 * l2 / n_parameters)
     has_decay = bool(decay.any())
     has_confidence = bool(confidence.any())
 
