@@ -104,7 +104,8 @@ def build(
             f"{MAX_CELLS:,} cells. Choose by --features."
         )
 
-    parts, against = [], {}
+    parts = []
+    against: dict[str, str] = {}
     for name, column in complete.items():
         if name in features.categories:
             indicators, baseline, note = _indicators(column, baselines.get(name))

@@ -38,20 +38,14 @@ def band(grid: Tensor, bands: Tensor, truths: Tensor, x: Tensor, y: Tensor, run_
         _draw_band(axes, grid, band_at_t, truths[t], x[: t + 1], y[: t + 1], int(run_length[t]))
         axes.set_title(f"step {t}: a switch" if run_length[t] == 0 else f"step {t}")
         axes.legend(loc="lower center", ncols=4, frameon=False, fontsize="small", columnspacing=1)
-        canvas.draw()
+        frames.append(_frame(canvas))
         figure.set_layout_engine("none")  # the first frame's layout serves the rest
-        frames.append(np.asarray(canvas.buffer_rgba())[..., :3].copy())
     return _encode(frames, per_second=3)
 
 
 def of_figures(figures: Iterable[Figure], per_second: int = 2) -> bytes:
     """A frame for each of these equally large figures."""
-    frames = []
-    for figure in figures:
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        frames.append(np.asarray(canvas.buffer_rgba())[..., :3].copy())
-    return _encode(frames, per_second)
+    return _encode([_frame(FigureCanvasAgg(figure)) for figure in figures], per_second)
 
 
 def strip(mp4: bytes, n_frames: int = 4) -> Figure:
@@ -67,6 +61,12 @@ def strip(mp4: bytes, n_frames: int = 4) -> Figure:
         axes.set_title(f"frame {index}", size="small")
         axes.set_axis_off()
     return figure
+
+
+def _frame(canvas: FigureCanvasAgg) -> np.ndarray:
+    """Its figure as it is now, as (height, width, 3)."""
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
 
 
 def _decode(mp4: bytes) -> list[np.ndarray]:
