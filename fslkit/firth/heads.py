@@ -16,7 +16,7 @@ from fslkit.firth import _backprop
 from fslkit.firth.loss import Penalty, confidence_gradient, soft_counts
 
 CHUNK = {"cpu": 150_000, "cuda": 50_000_000}  # parameters fitted at once: on a CPU they should stay in its cache
-_DEEP_CHUNK = 8  # times as many with hidden layers, whose many small operations cost more than the cache saves
+_DEEP_CHUNK = 4  # times as many with hidden layers, whose many small operations cost more than the cache saves
 _EPSILON = 1e-5  # what the cosine head adds to a feature's norm
 
 
