@@ -49,7 +49,7 @@ OTHER_VALUES = {
     "firth_features": dict(
         dict(dataset="glyphs", backbone="s2m2", head=["mlp"], n_way=[3], n_shot=[1], imbalanced=True),
         **dict(rival=["confidence"], lam=[5], l2=[7], n_epochs=200, lr=1, batch_size=1, n_samples=100, n_query=3),
-        **dict(n_validation=3, n_test=3, n_images=9, image_size=48, backbone_steps=3, depth=16, width=1),
+        **dict(n_validation=3, n_test=3, n_images=9, image_size=48, backbone_steps=3, depth=16, width=1, mini=["unit"]),
     ),
 }
 # These say where and how the work is done, or name a file, and have tests of their own.

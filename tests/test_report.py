@@ -12,7 +12,7 @@ from in_process import Session, make_light
 from fslkit import _files, maml
 from fslkit.datasets import omniglot, sources, study_files
 from fslkit.plots import charts
-from fslkit.protocols import _firth_claims, _maml_claims, _moca_summaries
+from fslkit.protocols import _firth_summary, _maml_claims, _moca_summaries
 from fslkit.runs import _lanes, claims, execute, layout, notebooks, report
 from fslkit.runs.run import Run
 from fslkit.runs.summaries import Results
@@ -59,7 +59,7 @@ def test_firths_sentence_counts_each_verdict(tmp_path):
     rows = {}
     for index, (gain, verdict) in enumerate([(0.8, "reproduced"), (0, "inconclusive"), (-1, "worse")]):
         rows |= row(f"firth.{index}", "points", 1, gain, verdict, title="Firth's gain: a head, 5-shot")
-    finding = _firth_claims.summarise(Results(rows, {}, tmp_path)).findings["gains"]
+    finding = _firth_summary.summarise(Results(rows, {}, tmp_path)).findings["gains"]
     assert "holds in 1 of 3" in finding and "fails in 1" in finding and "does not show in 1" in finding
 
 

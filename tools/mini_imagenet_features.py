@@ -123,7 +123,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("images", type=Path, help="a copy of mini-ImageNet")
     parser.add_argument("out", type=Path, help="a folder for the checkpoint and the features")
-    parser.add_argument("--epochs", type=int, default=60)
+    parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--n-images", type=int, default=mini_imagenet.N_IMAGES, help="of each class, at least 20")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()

@@ -10,8 +10,14 @@ class Result(NamedTuple):
     gain: float
     half_width: float
 
+    @property
+    def is_gain(self) -> bool:
+        """Whether its interval lies above zero."""
+        return self.gain > self.half_width
+
 
 # By data set, backbone, head and ways, and then by shots. "dc" has 750 samples a class, and "dc_plain" has none.
+# "_l2" marks the gains of L2, and "_unit" the shorter fit on centred features of unit length.
 _CELLS: dict[tuple[str, str, str, int], dict[int, tuple[float | None, float, float]]] = {
     ("CIFAR-FS", "S2M2-R", "cosine", 5): {1: (74.96, 0.07, 0.01), 5: (87.43, 0.06, 0), 10: (89.83, 0.05, 0)},
     ("CIFAR-FS", "S2M2-R", "cosine", 20): {1: (47.78, 0.01, 0), 5: (65.26, 0.34, 0), 10: (70.57, 0.42, 0)},
@@ -34,7 +40,48 @@ _CELLS: dict[tuple[str, str, str, int], dict[int, tuple[float | None, float, flo
         10: (7.93, 0.90, 0.06),
         25: (8.72, 2.93, 0.06),
     },
-    ("mini-ImageNet", "resnet10", "mlp", 16): {5: (None, 0.27, 0), 10: (None, 0.70, 0), 15: (None, 1.00, 0)},
+    ("mini-ImageNet", "resnet10", "linear", 16): {
+        1: (7.90, 0, 0),
+        5: (8.26, 0, 0),
+        10: (8.21, 0.02, 0.05),
+        15: (8.16, 0.19, 0.05),
+        20: (8.18, 0.30, 0.06),
+        25: (8.23, 0.33, 0.05),
+    },
+    ("mini-ImageNet", "resnet10", "mlp", 16): {
+        1: (7.49, -0.01, 0.05),
+        5: (7.97, 0.27, 0.08),
+        10: (8.29, 0.70, 0.09),
+        15: (8.69, 1.00, 0.10),
+        20: (9.36, 1.13, 0.11),
+        25: (9.99, 1.24, 0.10),
+    },
+    ("mini-ImageNet", "resnet10", "linear_l2", 16): {
+        1: (7.90, 0.23, 0.04),
+        5: (8.26, 0.06, 0.02),
+        10: (8.21, 0.04, 0.04),
+        15: (8.16, 0.09, 0.04),
+        20: (8.18, 0.06, 0.04),
+        25: (8.23, 0.08, 0.03),
+    },
+    ("mini-ImageNet", "resnet10", "mlp_l2", 16): {
+        1: (7.49, 0.11, 0.04),
+        5: (7.97, 0.04, 0.04),
+        10: (8.29, 0.04, 0.04),
+        15: (8.69, 0.05, 0.05),
+        20: (9.36, 0.08, 0.06),
+        25: (9.99, 0.30, 0.08),
+    },
+    ("tiered-ImageNet", "densenet121", "linear_unit", 5): {
+        1: (62.45, 0, 0),
+        5: (84.80, 0.07, 0.05),
+        10: (88.39, 0.17, 0.10),
+    },
+    ("tiered-ImageNet", "densenet121", "linear_unit", 20): {
+        1: (36.98, -0.06, 0.07),
+        5: (62.24, 1.34, 0.10),
+        10: (69.19, 1.75, 0.10),
+    },
     ("tiered-ImageNet", "S2M2-R", "cosine", 5): {
         1: (73.50, 0.14, 0.03),
         5: (88.00, 0.30, 0.01),

@@ -1,39 +1,40 @@
-"""How `firth_features` words and judges a gain, and what it tells the report."""
+"""How `firth_features` words and judges a gain."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fslkit.firth import published
-from fslkit.protocols import _wording
 from fslkit.protocols._firth_experiments import Experiment
-from fslkit.protocols._wording import listed, score
+from fslkit.protocols._firth_mini import MiniExperiment, origin_of, published_for
 from fslkit.runs import verdicts
 from fslkit.runs.claims import (
     BETTER,
-    INCONCLUSIVE,
-    NOT_COMPARABLE,
     PERCENT,
     POINTS,
-    REPRODUCED,
     WORSE,
     Claim,
+    Estimate,
+    Judgement,
     Samples,
     estimate,
 )
-from fslkit.runs.summaries import Results, Row, Summary
 
-METHOD = "Firth's penalty corrects the overconfidence of a small classifier, or head, fitted to few examples."
-
-_HEADS = {
+HEAD_NAMES = {
     "linear": "linear head",
     "mlp": "3-layer head",
     "cosine": "cosine head",
     "dc": "calibrated head",
     "dc_plain": "square-root head",
 }
+FEATURE_NAMES = {"authors": "authors' extraction", "proper": "proper extraction", "unit": "unit length"}
+
+_OTHER_FIT = "the head was not fitted with the authors' settings"
 _ACCURACY_TOLERANCE = 0.25  # points: the published accuracies' own interval
 _LEAST_GAIN_TOLERANCE = 0.1  # points, where the published interval is narrower
+_SAME_BASELINE = 2.0  # points
+_MINI_GAIN_TOLERANCE = 0.3  # points: about the most by which the authors' own ResNet-10 and ResNet-18 gains differ
 _BIAS_TOLERANCE = 0.001  # a tenth of the bias of maximum likelihood
-_MOST_HEADLINES = 7
 
 
 def geometric_claim(estimates: Tensor) -> Claim:
@@ -50,131 +51,147 @@ def geometric_claim(estimates: Tensor) -> Claim:
     return Claim("firth.geometric", title, "probability", 0.0, bias, judgement, "simulated", protocol)
 
 
-def claims_of(
-    experiment: Experiment, before: Tensor, after: Tensor, lam: float, how: str, suffix: str, as_authors: bool
-) -> list[Claim]:
-    """Firth's gain from paired accuracies (episode,), and the plain head's accuracy if one is published.
+class Outcome(NamedTuple):
+    """An experiment's paired test accuracies (episode,) without a penalty and with one, and how they were made."""
 
-    `how` says how λ was chosen, and `as_authors` whether the head was fitted as they did.
-    """
-    features, data = experiment.features, experiment.features.test.source
-    known = published.results(experiment.head, experiment.n_way, experiment.n_shot) if experiment.balanced else {}
-    same_features = features.origin in known
-    origin = features.origin if same_features else next(iter(known), None)
-    result = known[origin] if origin else None
-    theirs = f"{origin[0]} through {origin[1]}" if origin else ""
+    experiment: Experiment
+    before: Tensor
+    after: Tensor
+    coefficient: float
+    how: str  # the coefficient was chosen
+    suffix: str  # of a claim's name
+    as_authors: bool  # whether the head was fitted as they did
+    is_l2: bool = False
 
-    gain, accuracy = estimate(after - before), estimate(before, unit=PERCENT)
-    other_fit = verdicts.not_comparable("the head was not fitted with the authors' settings")
-    if result is None:
-        of_gain = of_accuracy = verdicts.not_comparable("no figure is published for these episodes")
-        rule = ""
-    elif same_features:
-        tolerance = max(result.half_width, _LEAST_GAIN_TOLERANCE)
-        of_gain, rule = verdicts.by_size_of_gain(result.gain, gain, tolerance), f"; tolerance {tolerance:g}"
-        of_accuracy = verdicts.by_interval(result.before or 0, accuracy, _ACCURACY_TOLERANCE)
+
+class _Comparison(NamedTuple):
+    """What is published for an experiment, and how closely ours can be held to it."""
+
+    result: published.Result | None
+    theirs: str  # the features that it was published on
+    difference: str  # why only a gain's sign compares, or "" if its size does
+    gain_tolerance: float = _LEAST_GAIN_TOLERANCE
+    accuracy_tolerance: float = _ACCURACY_TOLERANCE
+
+
+def claims_of(outcome: Outcome) -> list[Claim]:
+    """The penalty's gain, and the plain head's accuracy if one is published."""
+    experiment = outcome.experiment
+    if not isinstance(experiment, MiniExperiment):
+        comparison = _comparison(experiment)
+        has_accuracy = comparison.result is not None
     else:
-        difference = f"the authors' features ({theirs}) come from another network than ours ({data})"
-        of_gain, rule = verdicts.by_sign(gain), "; judged by its sign"
-        if not lam:
-            of_gain = of_gain._replace(reason="The chosen λ is 0, so there is no gain to test.")
-        of_gain = verdicts.explained(of_gain, f"only the sign compares, since {difference}")
-        of_accuracy = verdicts.not_comparable(difference)
-    if result and not as_authors:
-        of_gain = of_accuracy = other_fit
+        comparison = _mini_comparison(experiment, outcome)
+        has_accuracy = comparison.result is not None and experiment.kind == "authors" and not outcome.is_l2
+    return [_gain_claim(outcome, comparison), *[_accuracy_claim(outcome, comparison)] * has_accuracy]
 
-    setting = f"{_HEADS[experiment.head]}, {experiment.n_way}-way {experiment.n_shot}-shot"
-    setting += "" if experiment.balanced else ", imbalanced"
-    episodes = f"{len(before):,} test episodes from {features.test.examples.shape[1]} examples a class"
-    episodes += f"; published on {theirs}" if origin else ""
+
+def _comparison(experiment: Experiment) -> _Comparison:
+    features = experiment.features
+    known = published.results(experiment.head, experiment.n_way, experiment.n_shot) if experiment.balanced else {}
+    if not known:
+        return _Comparison(None, "", "")
+    origin = features.origin if features.origin in known else next(iter(known))
+    result, theirs = known[origin], " through ".join(origin)
+    if origin == features.origin:
+        return _Comparison(result, theirs, "", max(result.half_width, _LEAST_GAIN_TOLERANCE))
+    difference = f"the authors' features ({theirs}) come from another network than ours ({features.test.source})"
+    return _Comparison(result, theirs, difference)
+
+
+def _mini_comparison(experiment: MiniExperiment, outcome: Outcome) -> _Comparison:
+    """Sizes compare where our plain head is about as accurate as theirs, on the same images."""
+    result = published_for(experiment.kind, experiment.head, experiment.n_way, experiment.n_shot, outcome.is_l2)
+    theirs = " through ".join(origin_of(experiment.kind))
+    if result is None or result.before is None:
+        return _Comparison(None, "", "")
+    accuracy, difference = outcome.before.mean().item(), ""
+    if experiment.kind == "unit":
+        difference = f"the authors ran this protocol on {theirs}"
+    elif abs(accuracy - result.before) > _SAME_BASELINE:
+        difference = f"our plain head scores {accuracy:.1f}% where theirs scores {result.before:.1f}%"
+    return _Comparison(result, theirs, difference, _MINI_GAIN_TOLERANCE, _SAME_BASELINE)
+
+
+def _judge_gain(outcome: Outcome, gain: Estimate, comparison: _Comparison) -> tuple[Judgement, str]:
+    """The verdict, and its rule as a part of the protocol."""
+    result, difference = comparison.result, comparison.difference
+    if result is None:
+        return verdicts.not_comparable("no figure is published for these episodes"), ""
+    if not outcome.as_authors:
+        return verdicts.not_comparable(_OTHER_FIT), ""
+
+    if not difference:
+        tolerance = comparison.gain_tolerance
+        if outcome.is_l2 or not result.is_gain:  # the paper's point is that these are about zero
+            return verdicts.by_interval(result.gain, gain, tolerance), f"; tolerance {tolerance:g}"
+        if gain.high < 0:  # a loss confirms no gain, however small
+            return verdicts.by_sign(gain), f"; tolerance {tolerance:g}"
+        return verdicts.by_size_of_gain(result.gain, gain, tolerance), f"; tolerance {tolerance:g}"
+
+    if outcome.is_l2 or not result.is_gain:
+        why = f"the paper claims no gain here, and sizes do not compare, since {difference}"
+        return verdicts.not_comparable(why), ""
+    judgement = verdicts.by_sign(gain)
+    if not outcome.coefficient:
+        judgement = judgement._replace(reason="The chosen λ is 0, so there is no gain to test.")
+    return verdicts.explained(judgement, f"only the sign compares, since {difference}"), "; judged by its sign"
+
+
+def _gain_claim(outcome: Outcome, comparison: _Comparison) -> Claim:
+    experiment, before, after = outcome.experiment, outcome.before, outcome.after
+    gain = estimate(after - before)
+    judgement, rule = _judge_gain(outcome, gain, comparison)
+    part, penalty, symbol = (".l2", "L2", "coefficient") if outcome.is_l2 else ("", "Firth", "λ")
     paired = f"paired gain in points, from {before.mean():.2f}% to {after.mean():.2f}%"
-    drawn_from = experiment.plan.seed, str(experiment), experiment.plan.n_query
-    found = [
-        Claim(
-            name=f"firth.{experiment}{suffix}",
-            title=f"Firth's gain: {setting}",
-            unit=POINTS,
-            published=result.gain if result else None,
-            measured=gain,
-            judgement=of_gain,
-            data=data,
-            protocol=f"{paired}; λ = {lam:g}, {how}; {episodes}{rule}",
-            samples=Samples(after - before, drawn_from),
-        )
-    ]
-    if result and result.before:
-        accuracy_claim = Claim(
-            name=f"firth.{experiment}.accuracy{suffix}",
-            title=f"Accuracy with no penalty: {setting}",
-            unit=PERCENT,
-            published=result.before,
-            measured=accuracy,
-            judgement=of_accuracy,
-            data=data,
-            protocol=f"no penalty; {episodes}; tolerance {_ACCURACY_TOLERANCE:g}",
-            samples=Samples(before, drawn_from),
-        )
-        found.append(accuracy_claim)
-    return found
-
-
-def summarise(results: Results) -> Summary:
-    gains = [row for row in results.claims.values() if row["unit"] == POINTS]
-    judged = [row for row in gains if row["verdict"] != NOT_COMPARABLE]
-    findings = {}
-    geometric = results.find("firth.geometric")
-    plain, exact = (results.mean("bias", rows=60, form=form) for form in ("maximum likelihood", "exact form"))
-    if geometric and geometric["verdict"] == REPRODUCED and plain is not None and exact is not None:
-        findings["bias"] = (
-            f"The correction itself holds: in simulations it takes the bias of fitted weights from {plain:.0f}% to "
-            f"{exact:.0f}%."
-        )
-    if judged:
-        findings["gains"] = _gains_finding(judged)
-    elif gains:
-        findings["gains"] = _wording.without_verdict(f"The gain in accuracy, here {score(gains[0])} points,", gains[0])
-    if judged and (why := _controls_finding(results)):
-        findings["controls"] = why
-
-    shown = sorted(judged or gains, key=lambda row: "5-shot" not in row["title"])[:_MOST_HEADLINES]
-    headlines = {row["claim"]: _setting(row).capitalize() for row in gains if row in shown}
-    media = {
-        "figures/bias_of_weights.png": "Does the correction remove the bias?",
-        "figures/gain_against_shots.png": "Does it raise accuracy, and more than an L2 penalty?",
-        "figures/controls.png": "Would a longer step, or another classifier, gain as much?",
-    }
-    return Summary(METHOD, findings, headlines, media)
-
-
-def _setting(row: Row) -> str:
-    return row["title"].partition(": ")[2]
-
-
-def _gains_finding(rows: list[Row]) -> str:
-    groups = _wording.by_verdict({row["claim"]: row for row in rows})
-    held = [*groups.get(REPRODUCED, {}).values(), *groups.get(BETTER, {}).values()]
-    parts = [f"holds in {len(held)} of {len(rows)} settings"]
-    if held:
-        largest = max(held, key=lambda row: row["measured"])
-        parts[0] += (
-            f" ({'up to ' * (len(held) > 1)}{score(largest)} points, with the {_setting(largest).partition(',')[0]})"
-        )
-    if WORSE in groups:
-        parts.append(f"fails in {len(groups[WORSE])}")
-    if INCONCLUSIVE in groups:
-        parts.append(f"does not show in {len(groups[INCONCLUSIVE])}")
-    finding = f"The paper's gain in accuracy {listed(parts)}"
-    if any("judged by its sign" in row["protocol"] for row in rows):
-        finding += "; our image features are not the authors', so we ask only whether it helps at all"
-    return f"{finding}."
-
-
-def _controls_finding(results: Results) -> str | None:
-    where = {"table": "figures/controls", "setting": "cosine.20w5s"}
-    firth, step = (results.mean(**where, fit=fit) for fit in ("Firth", "no penalty, step × 2"))
-    if firth is None or step is None or step <= firth:
-        return None
-    return (
-        "A gain need not come from less bias, since the penalty also speeds up training: for one head, faster training "
-        f"alone gains {step:+.2f} points, and the penalty {firth:+.2f}."
+    return Claim(
+        name=f"firth.{experiment}{part}{outcome.suffix}",
+        title=f"{penalty}'s gain: {_described(experiment)}",
+        unit=POINTS,
+        published=comparison.result.gain if comparison.result else None,
+        measured=gain,
+        judgement=judgement,
+        data=experiment.features.test.source,
+        protocol=f"{paired}; {symbol} = {outcome.coefficient:g}, {outcome.how}; {_episodes(outcome, comparison)}{rule}",
+        samples=Samples(after - before, _drawn_from(experiment)),
     )
+
+
+def _accuracy_claim(outcome: Outcome, comparison: _Comparison) -> Claim:
+    experiment, tolerance = outcome.experiment, comparison.accuracy_tolerance
+    theirs = comparison.result.before if comparison.result else None
+    accuracy = estimate(outcome.before, unit=PERCENT)
+    if not outcome.as_authors:
+        judgement = verdicts.not_comparable(_OTHER_FIT)
+    elif comparison.difference and not isinstance(experiment, MiniExperiment):
+        judgement = verdicts.not_comparable(comparison.difference)
+    else:
+        judgement = verdicts.by_interval(theirs or 0, accuracy, tolerance)
+    return Claim(
+        name=f"firth.{experiment}.accuracy{outcome.suffix}",
+        title=f"Accuracy with no penalty: {_described(experiment)}",
+        unit=PERCENT,
+        published=theirs,
+        measured=accuracy,
+        judgement=judgement,
+        data=experiment.features.test.source,
+        protocol=f"no penalty; {_episodes(outcome, comparison)}; tolerance {tolerance:g}",
+        samples=Samples(outcome.before, _drawn_from(experiment)),
+    )
+
+
+def _described(experiment: Experiment) -> str:
+    setting = f"{HEAD_NAMES[experiment.head]}, {experiment.n_way}-way {experiment.n_shot}-shot"
+    if isinstance(experiment, MiniExperiment):
+        return f"{setting}, {FEATURE_NAMES[experiment.kind]}"
+    return setting if experiment.balanced else f"{setting}, imbalanced"
+
+
+def _episodes(outcome: Outcome, comparison: _Comparison) -> str:
+    n_examples = outcome.experiment.features.test.examples.shape[1]
+    episodes = f"{len(outcome.before):,} test episodes from {n_examples} examples a class"
+    return f"{episodes}; published on {comparison.theirs}" if comparison.theirs else episodes
+
+
+def _drawn_from(experiment: Experiment) -> object:
+    return experiment.plan.seed, str(experiment), experiment.plan.n_query

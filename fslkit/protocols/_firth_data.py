@@ -26,7 +26,7 @@ N_SHOWN = 12  # examples of a class in the first picture
 class Inputs(NamedTuple):
     """What is known of the data before any backbone has run."""
 
-    kind: str  # "files", "folder", "cifar-fs" or "glyphs"
+    kind: str  # "files", "folder", "cifar-fs", "glyphs", or "mini" if mini-ImageNet is all the data
     n_test_classes: int
     fingerprints: list[str]
     pictures: Classes | None = None  # a few images of a few classes
@@ -66,7 +66,7 @@ def find_inputs(dataset: str, files: str | None, n_images: int, n_needed: int, n
 
 def backbone_name(chosen: str | None, kind: str, head: str) -> str | None:
     """The network whose features a head gets, if the data needs one."""
-    if kind in ("files", "glyphs"):
+    if kind in ("files", "glyphs", "mini"):
         return None
     return chosen or ("s2m2" if head in ("cosine", "dc") and kind == "cifar-fs" else backbones.DEFAULT)
 

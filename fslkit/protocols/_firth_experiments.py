@@ -20,6 +20,24 @@ class Design(NamedTuple):
     n_test: int
 
 
+class Fit(NamedTuple):
+    """One way to fit a head. The default is the plain one."""
+
+    penalty: firth.Penalty = firth.Penalty()
+    step: float = 1.0  # times the head's step size
+
+    @classmethod
+    def of(cls, kind: str, coefficient: float, step: float = 1.0) -> "Fit":
+        """The kind "step" has no penalty, and "both" has Firth's."""
+        name = "lam" if kind in ("step", "both") else kind
+        return cls(firth.Penalty(**{name: coefficient}), step)
+
+    @property
+    def columns(self) -> dict[str, float]:
+        """Its numbers in a table."""
+        return {"coefficient": sum(self.penalty), "step": self.step}
+
+
 AUTHORS_SHOTS = [1, 5, 10, 15, 20, 25]
 FULL_DESIGNS = {
     "linear": Design([16], AUTHORS_SHOTS, 1000),
@@ -37,6 +55,9 @@ SGD_HEADS = {"linear": firth.LINEAR, "mlp": firth.MLP, "cosine": firth.COSINE}
 RIVALS = {"linear": ["l2"], "mlp": ["l2", "confidence"], "cosine": ["l2"]}
 USUAL_GRID = [0.01, 0.03, 0.1, 0.3, 1, 3, 10]
 GRIDS = {"cosine": [0.1, 0.3, 1, 3, 10, 30, 100], "dc": [0.01, 0.03, 0.1, 0.3, 1]}
+L2_GRID = [1, 3, 10, 30, 100, 300, 1000]
+N_SAMPLES = 750  # that Distribution Calibration adds to each class
+STEPS = [0.03, 0.1, 0.3, 3, 10]  # times the head's own
 IMBALANCED_WAYS = 16
 IMBALANCED_SHOTS = {8: [2, 4, 8, 16] * 4, 15: [1, 5, 9, 13, 17, 21, 25, 29] * 2}  # each class's, by their rough mean
 FEW_EPISODES = 40  # outside `full`, where no verdict rests on them
@@ -78,20 +99,46 @@ class Experiment:
     def n_samples(self) -> int:
         return self.plan.n_samples if self.head == "dc" else 0
 
-    def candidates(self) -> dict[str, list[float]]:
-        """For Firth's "lam" and each rival, the coefficients to choose from beside 0."""
-        rivals: list[str] = []
-        if self.head in SGD_HEADS:
-            rivals = self.plan.rival or (RIVALS[self.head] if self.balanced else ["frequency"])
-        grid = self.plan.lam or GRIDS.get(self.head, USUAL_GRID)
-        return {
-            kind: [value for value in (self.plan.l2 if kind == "l2" else grid) if value] for kind in ["lam", *rivals]
-        }
+    @property
+    def shipped_run(self) -> str:
+        """The folder in results/firth that holds its stored tables."""
+        return self.head.removesuffix("_plain")
+
+    @property
+    def design(self) -> Design:
+        return design(self.plan.profile, self.head)
+
+    @property
+    def usual_rivals(self) -> list[str]:
+        return RIVALS[self.head] if self.balanced else ["frequency"]
+
+    @property
+    def steps(self) -> list[float]:
+        return STEPS
+
+    def candidates(self) -> dict[str, list[Fit]]:
+        """For Firth's "lam" and each rival, the fits to choose from. The plain fit comes first, and so wins a tie.
+
+        A lone value of `lam` is an order, and not a candidate, so there the plain fit is left out.
+        """
+        rivals = (self.plan.rival or self.usual_rivals) if self.head in SGD_HEADS else []
+        lams = self.plan.lam or GRIDS.get(self.head, USUAL_GRID)
+        lams = lams if len(lams) == 1 else [0, *lams]
+
+        found = {}
+        for kind in ["lam", *rivals]:
+            coefficients = {"l2": [0, *self.plan.l2], "step": [0]}.get(kind, lams)
+            steps = [1, *self.steps] if kind in ("step", "both") else [1]
+            found[kind] = [Fit.of(kind, coefficient, step) for step in steps for coefficient in coefficients]
+        return found
+
+    def classes(self, split: str) -> Classes:
+        return self.features.test if split == "test" else self.features.validation()
 
     def batch_sizes(self, split: str, is_control: bool = False) -> list[int]:
         """The episodes of "validation" or "test", in the batches that are fitted at once."""
         plan = self.plan
-        n_episodes = 2 if plan.profile == "smoke" else design(plan.profile, self.head).n_test
+        n_episodes = 2 if plan.profile == "smoke" else self.design.n_test
         if plan.profile != "full" and (split == "validation" or is_control or self.features.test.stand_in):
             n_episodes = min(n_episodes, FEW_EPISODES)
         n_episodes = (plan.n_test if split == "test" else plan.n_validation) or n_episodes
@@ -99,7 +146,7 @@ class Experiment:
 
     def sample(self, split: str, n_episodes: int, generator: torch.Generator) -> Episodes:
         """Episodes of the "validation" or "test" classes."""
-        classes: Classes = self.features.test if split == "test" else self.features.validation()
+        classes = self.classes(split)
         n_shot = self.n_shot if self.balanced else max(IMBALANCED_SHOTS[self.n_shot])
         n_query = min(self.plan.n_query, classes.examples.shape[1] - n_shot)
         episodes = EpisodeSampler(classes, min(self.n_way, len(classes)), n_shot, n_query).sample(n_episodes, generator)

@@ -4,17 +4,29 @@ from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from fslkit import firth
-from fslkit.datasets import backbones, cifar_fs, sources
+from fslkit.datasets import _mini_features, backbones, cifar_fs, sources
 from fslkit.datasets.images import Classes
 from fslkit.plots import charts, pictures
-from fslkit.protocols import _firth_claims, _firth_data, _firth_experiments, _shared
+from fslkit.protocols import (
+    _firth_answers,
+    _firth_claims,
+    _firth_data,
+    _firth_experiments,
+    _firth_figures,
+    _firth_mini,
+    _firth_stored,
+    _firth_summary,
+    _shared,
+)
+from fslkit.protocols._firth_claims import FEATURE_NAMES
 from fslkit.protocols._firth_data import Inputs
-from fslkit.protocols._firth_experiments import SGD_HEADS, Experiment
+from fslkit.protocols._firth_experiments import Experiment, Fit
+from fslkit.protocols._firth_mini import MiniExperiment
 from fslkit.runs import parameters, storage
 from fslkit.runs.claims import estimate
 from fslkit.runs.opening import OutOfOrder, Plan, Protocol, Setup
@@ -37,18 +49,19 @@ _COEFFICIENTS = several(number(0, 10**6, ends=True))
 _PARAMETERS = {
     "dataset": Parameter("auto", word_or_folder(*_firth_data.DATASETS)),
     "features": Parameter(None, optional(parameters.path)),
+    "mini": Parameter(None, optional(several(one_of(*_mini_features.KINDS)))),
     "backbone": Parameter(None, optional(str)),
     "head": Parameter(None, optional(several(one_of(*_HEADS)))),
     "n_way": Parameter(None, optional(several(whole(2, 1000)))),
     "n_shot": Parameter(None, optional(several(whole(1, 599)))),
     "imbalanced": Parameter(None, optional(flag)),
-    "rival": Parameter(None, optional(several(one_of("l2", "confidence", "frequency")))),
+    "rival": Parameter(None, optional(several(one_of("l2", "confidence", "frequency", "step", "both")))),
     "lam": Parameter(None, optional(_COEFFICIENTS)),
-    "l2": Parameter([1, 3, 10, 30, 100, 300, 1000], _COEFFICIENTS),
+    "l2": Parameter(_firth_experiments.L2_GRID, _COEFFICIENTS),
     "n_epochs": Parameter(None, optional(whole(1, 100_000))),
     "lr": Parameter(None, optional(number(0, 100))),
     "batch_size": Parameter(None, optional(whole(1))),
-    "n_samples": Parameter(750, whole(1, 10_000)),
+    "n_samples": Parameter(_firth_experiments.N_SAMPLES, whole(1, 10_000)),
     "n_query": Parameter(15, whole(1, 10_000)),
     "n_validation": Parameter(None, optional(whole(2))),
     "n_test": Parameter(None, optional(whole(2))),
@@ -65,21 +78,14 @@ _PROFILES: dict[str, dict[str, Any]] = {
     "saved": _BRIEF,
     "full": dict(n_epochs=None, n_images=600, image_size=224, backbone_steps=8000, imbalanced=True),
 }
-# While these are as in the shipped runs, so are the best coefficients.
-_AS_SHIPPED = dict.fromkeys(["backbone", "rival", "lam", "n_epochs", "lr", "batch_size", "n_validation"]) | {
-    "backbone_steps": 0,
-    "image_size": 224,
-    "n_samples": _PARAMETERS["n_samples"].default,
-    "l2": _PARAMETERS["l2"].default,
-}
-_KEY = ["head", "n_way", "n_shot", "balanced"]
 
 
 def _set_up(settings: dict[str, Any]) -> Setup:
     resolved = parameters.fill(settings, _PROFILES[settings["profile"]])
     plan = _with_heads(Plan(**settings | resolved))
     is_own = bool(plan.features) or plan.dataset not in _firth_data.DATASETS
-    if not is_own and plan.n_needed > plan.n_images:
+    _firth_mini.check(plan)
+    if not (is_own or _firth_mini.is_alone(plan)) and plan.n_needed > plan.n_images:
         raise ParameterError(f"n_shot={plan.n_needed - 1} is not allowed: it must be below n_images={plan.n_images}.")
     if plan.depth % 6 != 4:
         raise ParameterError(f"depth={plan.depth} is not allowed: it must be 6n + 4, such as 10, 16, 22 or 28.")
@@ -88,12 +94,16 @@ def _set_up(settings: dict[str, Any]) -> Setup:
     if plan.features and (plan.backbone or plan.dataset != "auto"):
         raise ParameterError("`features` takes the place of images, so it is not allowed with `dataset` or `backbone`.")
 
-    if _firth_data.has_shipped_features(plan):
+    if _firth_mini.is_alone(plan):
+        inputs = Inputs("mini", _firth_mini.N_TEST_CLASSES, [], ready=_mini_features.load("proper"))
+    elif _firth_data.has_shipped_features(plan):
         inputs = _firth_data.shipped_inputs(plan.n_images)
     else:
         inputs = _firth_data.find_inputs(plan.dataset, plan.features, plan.n_images, plan.n_needed, "dc" in plan.heads)
     if max(plan.n_way or [0]) > inputs.n_test_classes:
         raise ParameterError(f"n_way={max(plan.n_way)} is not allowed: there are {inputs.n_test_classes} test classes.")
+    if _firth_mini.kinds(plan):
+        inputs = inputs._replace(fingerprints=[*inputs.fingerprints, _mini_features.fingerprint()])
     return Setup(resolved, _idle(plan, inputs), inputs, other_inputs=inputs.fingerprints)
 
 
@@ -117,6 +127,7 @@ def _idle(plan: Plan, inputs: Inputs) -> dict[str, str]:
         resizes = any(backbone.size == plan.image_size for backbone in from_timm)
     trains = "s2m2" in names and plan.backbone_steps
     cases = [
+        ("n_query", inputs.kind == "mini" and "unit" not in plan.mini, "the paper fixes its queries on mini-ImageNet"),
         ("backbone", inputs.kind == "glyphs", "the stand-in has a small network of its own"),
         ("image_size", not resizes, "no backbone of this run takes images of any size"),
         ("depth width", not trains, "no backbone is trained: that needs `backbone_steps`, and a head on S2M2-R"),
@@ -126,11 +137,12 @@ def _idle(plan: Plan, inputs: Inputs) -> dict[str, str]:
         ("l2", bool(plan.rival) and "l2" not in plan.rival, "`rival` leaves L2 out"),
         ("rival l2 n_epochs lr batch_size", plan.heads == ["dc"], "the head dc has no SGD and no rival"),
         ("imbalanced", not {"linear", "mlp"} & {*plan.heads}, "it belongs to the heads linear and mlp"),
+        ("n_images n_samples imbalanced", inputs.kind == "mini", "it is not part of the experiments on mini-ImageNet"),
     ]
     return {name: reason for group, applies, reason in cases if applies for name in group.split()}
 
 
-PROTOCOL = Protocol("firth_features", _PARAMETERS, _set_up, _firth_claims.summarise)
+PROTOCOL = Protocol("firth_features", _PARAMETERS, _set_up, _firth_summary.summarise)
 
 
 def open_run(namespace: dict[str, Any], **more_rules: Rule) -> tuple[Run, Plan, Inputs]:
@@ -150,10 +162,7 @@ def show_data(run: Run, inputs: Inputs) -> None:
         figure = pictures.sheet(inputs.pictures.examples, inputs.pictures.names)
         run.figure("classes", figure, f"Some of the classes in {inputs.pictures.source}.")
     elif inputs.ready:
-        test = inputs.ready.test
-        rows = test.examples[:5, :50] - test.examples[:5, :50].mean((0, 1))
-        directions = torch.linalg.svd(rows.flatten(0, 1), full_matrices=False).Vh[[0, min(1, rows.shape[2] - 1)]]
-        run.figure("classes", charts.clusters(rows @ directions.T, test.names[:5]), f"Test classes: {test.source}.")
+        run.figure("classes", _firth_figures.clusters(inputs.ready.test), f"Test classes: {inputs.ready.test.source}.")
 
 
 def add_geometric_claim(run: Run, estimates: Tensor) -> None:
@@ -180,6 +189,8 @@ def keep_backbone(run: Run, plan: Plan, model: firth.S2M2, base: Classes, losses
 
 def experiments(run: Run, plan: Plan, inputs: Inputs, s2m2: storage.Weights | None = None) -> list[Experiment]:
     """Extract the features, through this S2M2-R network or else the shipped one, and list what to fit on them."""
+    if inputs.kind == "mini":
+        return []
     extract = cache(partial(_firth_data.extract, run, plan, inputs, s2m2=s2m2))
     found: list[Experiment] = []
     for head in plan.heads:
@@ -201,66 +212,106 @@ def experiments(run: Run, plan: Plan, inputs: Inputs, s2m2: storage.Weights | No
     return found
 
 
-def shipped_choice(plan: Plan, experiment: Experiment) -> dict[str, float] | None:
-    """The coefficients that the shipped run chose on validation classes, if it fitted this very head."""
-    if not _has_shipped_runs(plan, [experiment]) or any(getattr(plan, key) != _AS_SHIPPED[key] for key in _AS_SHIPPED):
+def mini_experiments(run: Run, plan: Plan) -> list[MiniExperiment]:
+    """What to fit on the shipped features of mini-ImageNet."""
+    found = [each for kind in _firth_mini.kinds(plan) for each in _firth_mini.experiments(plan, kind)]
+    for source in dict.fromkeys(each.features.test.source for each in found):
+        run.uses(source, _mini_features.fingerprint())
+    return found
+
+
+def shipped_choice(plan: Plan, experiment: Experiment) -> dict[str, Fit] | None:
+    """The fits that the shipped run chose on validation classes, if it fitted this very head."""
+    if not _firth_stored.is_as_shipped(plan, experiment):
         return None
-    table = _stored("metrics", plan.heads)
-    rows = table[(table[_KEY] == pd.Series(experiment.key)).all(axis=1)]
-    return dict(zip(rows.penalty, rows.coefficient, strict=True)) or None
+    table = _firth_stored.table("metrics", [experiment])
+    if table.empty:
+        return None
+    is_same = (table[list(experiment.key)] == pd.Series(experiment.key)).all(axis=1)
+    rows = table[is_same & (table.against == "none")]
+    return {row.penalty: Fit.of(row.penalty, row.coefficient, row.step) for row in rows.itertuples()} or None
 
 
 def add_result(
-    run: Run, plan: Plan, experiment: Experiment, chosen: Mapping[str, float], scores: Mapping[str, Tensor]
+    run: Run, plan: Plan, experiment: Experiment, chosen: Mapping[str, Fit], scores: Mapping[str, Tensor]
 ) -> list[dict[str, Any]]:
-    """Make an experiment's claims, and return a row for each penalty.
+    """Make an experiment's claims, and return a row for each gain: over the plain head, and over a tuned step.
 
-    `scores` holds test accuracies (episode,) under "none" and under each kind of penalty that `chosen` names.
+    `scores` holds test accuracies (episode,) under "none" and under each kind of fit that `chosen` names.
     """
     if experiment.plan is not plan:
         raise OutOfOrder("These experiments belong to an earlier run. Run all the cells below `open_run` again.")
-    before = scores["none"]
-    _add_claims(run, plan, experiment, chosen["lam"], before, scores["lam"])
-    about = {"episodes": len(before), "before": before.mean().item()}
+    _add_claims(run, experiment, "lam", chosen["lam"], scores)
+    if "l2" in chosen and isinstance(experiment, MiniExperiment) and experiment.kind == "authors":
+        _add_claims(run, experiment, "l2", chosen["l2"], scores)
+
+    pairs = [(kind, "none") for kind in chosen]
+    pairs += [(kind, "step") for kind in ("lam", "both") if kind in chosen and "step" in chosen]
     return [
-        {**experiment.key, "penalty": kind, "coefficient": value, **about, **estimate(scores[kind] - before)._asdict()}
-        for kind, value in chosen.items()
+        {
+            **experiment.key,
+            "penalty": kind,
+            **chosen[kind].columns,
+            "against": against,
+            "episodes": len(scores[against]),
+            "before": scores[against].mean().item(),
+            **estimate(scores[kind] - scores[against])._asdict(),
+        }
+        for kind, against in pairs
     ]
 
 
-def _add_claims(run: Run, plan: Plan, experiment: Experiment, lam: float, before: Tensor, after: Tensor) -> None:
-    as_authors = not (plan.n_epochs or plan.lr or plan.batch_size) and plan.n_samples == _AS_SHIPPED["n_samples"]
+def _add_claims(run: Run, experiment: Experiment, kind: str, fit: Fit, scores: Mapping[str, Tensor]) -> None:
+    plan = experiment.plan
+    as_authors = not (plan.n_epochs or plan.lr or plan.batch_size)
+    as_authors &= isinstance(experiment, MiniExperiment) or plan.n_samples == _PARAMETERS["n_samples"].default
 
     if shipped_choice(plan, experiment):
         suffix, how = "", "chosen on validation classes by the shipped run"
-    elif len(plan.lam or []) == 1:
+    elif kind == "lam" and len(plan.lam or []) == 1:
         suffix, how = f"@{plan.profile}", "as given"
     else:
         suffix, how = f"@{plan.profile}", f"chosen on {sum(experiment.batch_sizes('validation')):,} validation episodes"
-    for claim in _firth_claims.claims_of(experiment, before, after, lam, how, suffix, as_authors):
+    outcome = _firth_claims.Outcome(
+        experiment, scores["none"], scores[kind], sum(fit.penalty), how, suffix, as_authors, is_l2=kind == "l2"
+    )
+    for claim in _firth_claims.claims_of(outcome):
         run.add_claim(claim)
+
+
+def show_extractions(run: Run) -> None:
+    """Draw five test classes of mini-ImageNet under each way to extract their features."""
+    caption = "The features of the same images from five test classes, through the same ResNet-10."
+    run.figure("mini_extractions", _firth_figures.extractions(), caption)
+
+
+def show_answer(run: Run, plan: Plan, kind: str, found: Sequence[MiniExperiment], results: pd.DataFrame) -> None:
+    """Draw the gains on one kind of mini-ImageNet features, and say what they show."""
+    found = [each for each in found if each.kind == kind]
+    if not found:
+        print(f'This run leaves these features out. To fit them, set mini = "{kind}".')
+        return
+    yours, shipped = results[results.features == kind], _firth_stored.whole_kind(kind)
+    if shipped.empty or not all(shipped_choice(plan, each) for each in found):
+        table, beside, whose = yours, yours[:0], "in this run"
+    else:
+        table, beside, whose = shipped, yours, "in the kit's full run"
+    answer = "" if plan.profile == "smoke" else f"{_firth_answers.answer(kind, table)} "
+    caption = f"{answer}Gains on mini-ImageNet {whose}, with 95% intervals."
+    run.figure(f"mini_{kind}", _firth_figures.mini_gains(kind, table, beside), caption)
+    run.save_table(f"mini_{kind}", table.assign(whose=whose))
 
 
 def show_gains(run: Run, plan: Plan, found: Sequence[Experiment], results: pd.DataFrame) -> None:
     """Draw this run's gains, beside the stored ones of the shipped runs if those had the same images."""
-    table = _beside_stored(plan, found, results, "metrics")
-    table = table.assign(
-        penalty=table.penalty.replace({"lam": "Firth", "l2": "L2"}), shots=table.n_shot, ways=table.n_way
-    )
-    table["title"] = table["head"] + ", " + table.ways.astype(str) + " ways"
-    table["by_penalty"] = table.penalty + table.whose
-    table["by_shots"] = table.shots.astype(str) + "-shot" + table.whose
-    plots = {
-        "gain_against_shots": (table["head"].isin(["linear", "mlp"]) & table.balanced, "shots", "by_penalty", "title"),
-        "gain_when_imbalanced": (~table.balanced, "shots", "by_penalty", "title"),
-        "gain_against_ways": (table["head"] == "cosine", "ways", "by_shots", "penalty"),
-        "gain_with_calibration": (table["head"].str.startswith("dc"), "ways", "by_shots", "head"),
-    }
-    for name, (rows, x, line, panel) in plots.items():
-        if rows.any():
-            figure = charts.estimates_against(table[rows], x, line, "gain, points", panel, {"no penalty": 0})
-            heads = ", ".join(table[rows]["head"].unique())
-            run.figure(name, figure, f"{name.replace('_', ' ').capitalize()} ({heads}), with 95% intervals.")
+    if not found:
+        return
+    table = results.assign(whose="")
+    if _firth_stored.applies(plan, found):
+        stored = _firth_stored.table("metrics", found).assign(whose=" (shipped)")
+        table = pd.concat([stored, results.assign(whose=" (yours)")], ignore_index=True)
+    for name, (figure, heads) in _firth_figures.gains(table).items():
+        run.figure(name, figure, f"{name.replace('_', ' ').capitalize()} ({heads}), with 95% intervals.")
 
 
 def show_search(run: Run, plan: Plan, found: Sequence[Experiment], search: Sequence[Mapping[str, Any]]) -> None:
@@ -268,16 +319,15 @@ def show_search(run: Run, plan: Plan, found: Sequence[Experiment], search: Seque
     table, whose = pd.DataFrame(search), "in this run"
     if search:
         run.save_table("validation", table)
-    elif _has_shipped_runs(plan, found):
-        table, whose = _stored("validation", plan.heads), "from the stored tables of the shipped runs"
+    elif found and _firth_stored.applies(plan, found):
+        table, whose = _firth_stored.table("validation", found), "from the stored tables of the shipped runs"
     else:
         return
-    widest = table.n_way == table.groupby("head").n_way.transform("max")
-    table = table[widest & table.balanced & table["head"].isin(SGD_HEADS) & (table.penalty == "lam")]
-    table = table[table.coefficient <= 10].assign(λ=table.coefficient, line=table.n_shot.astype(str) + "-shot")
-    if len(table):
-        figure = charts.estimates_against(table, "λ", "line", "gain, points", "head", {"no penalty": 0}, log_x=True)
-        run.figure("gain_against_lambda", figure, f"Firth's gain on the validation classes, {whose}.")
+    kinds = table.features.fillna("") if "features" in table else [""] * len(table)
+    for kind, rows in table.groupby(np.asarray(kinds), sort=False):
+        if figure := _firth_figures.search(rows):
+            name, where = (f"mini_{kind}_", f" of mini-ImageNet ({FEATURE_NAMES[kind]})") if kind else ("", "")
+            run.figure(f"{name}gain_against_lambda", figure, f"Firth's gain on the validation classes{where}, {whose}.")
 
 
 def to_control(plan: Plan, found: Sequence[Experiment]) -> list[Experiment]:
@@ -296,29 +346,13 @@ def show_controls(run: Run, plan: Plan, found: Sequence[Experiment], scores: Map
         for name, table in scores.items()
         for fit, column in table.items()
     ]
-    heads = [head for head in plan.heads if head in ("linear", "cosine")]
+    controlled = [each for each in found if each.head in ("linear", "cosine")]
     if rows:
         table, whose = pd.DataFrame(rows), "in this run"
         run.save_table("controls", table)
-    elif heads and _has_shipped_runs(plan, found):
-        table, whose = _stored("controls", heads), "from the stored tables of the shipped runs"
+    elif controlled and _firth_stored.applies(plan, found):
+        table, whose = _firth_stored.table("controls", controlled), "from the stored tables of the shipped runs"
     else:
         return
     figure = charts.estimates_by_name(table, "fit", "gain over no penalty, points", panel="setting", digits=2)
     run.figure("controls", figure, f"The controls on paired test episodes, {whose}.")
-
-
-def _has_shipped_runs(plan: Plan, found: Sequence[Experiment]) -> bool:
-    on_cifar_fs = all(each.features.test.source.startswith("CIFAR-FS through") for each in found)
-    return plan.profile in ("quick", "saved") and on_cifar_fs and plan.dataset in _firth_data.DATASETS
-
-
-def _stored(table: str, heads: Sequence[str]) -> pd.DataFrame:
-    return pd.concat([storage.shipped_table(f"firth/{head}/{table}") for head in heads], ignore_index=True)
-
-
-def _beside_stored(plan: Plan, found: Sequence[Experiment], results: pd.DataFrame, name: str) -> pd.DataFrame:
-    if not _has_shipped_runs(plan, found):
-        return results.assign(whose="")
-    stored = _stored(name, plan.heads).assign(whose=" (shipped)")
-    return pd.concat([stored, results.assign(whose=" (yours)")], ignore_index=True)

@@ -9,14 +9,25 @@ settings() {
         mlp) echo "-p n_images 200 -p n_validation 20 -p n_test 100" ;;
         cosine) echo "-p n_validation 100 -p n_test 1000" ;;
         dc) echo "-p backbone_steps 0 -p n_validation 100 -p n_test 1000" ;;
+        mini.authors.linear) echo "-p mini authors -p head linear -p n_validation 100" ;;
+        mini.authors.mlp) echo "-p mini authors -p head mlp -p n_validation 100" ;;
+        mini.proper.linear) echo "-p mini proper -p head linear -p n_validation 50" ;;
+        mini.proper.mlp) echo "-p mini proper -p head mlp -p n_validation 50" ;;
+        mini.unit.linear) echo "-p mini unit -p head linear -p n_validation 400" ;;
         *) echo "Unknown name: $1" >&2; exit 2 ;;
     esac
 }
 
 for name in "$@"; do
     options=$(settings "$name")
-    fslkit run firth_features --profile full -p dataset cifar-fs -p head "$name" $options --out "results/runs/$name"
     run="results/runs/$name/firth_features"
+    case $name in mini.*)
+        fslkit run firth_features --profile full $options --out "results/runs/$name"
+        mkdir -p "results/firth/$name"
+        cp "$run/metrics.csv" "$run/validation.csv" "$run/run.json" "results/firth/$name/"
+        continue ;;
+    esac
+    fslkit run firth_features --profile full -p dataset cifar-fs -p head "$name" $options --out "results/runs/$name"
     mkdir -p weights/firth "results/firth/$name/figures"
     cp "$run"/*.csv "$run/run.json" "results/firth/$name/"
     cp "$run"/figures/gain_*.png "results/firth/$name/figures/"

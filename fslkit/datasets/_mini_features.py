@@ -1,0 +1,65 @@
+"""The ResNet-10 features of mini-ImageNet that come with the kit, at one byte a value."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fslkit import _files
+from fslkit.datasets import mini_imagenet, sources
+from fslkit.datasets.features import Features
+from fslkit.datasets.images import Classes
+
+KINDS = {
+    "authors": "in training mode, as the authors' code extracts them",
+    "proper": "in evaluation mode",
+    "unit": "in evaluation mode, centred and at unit length",
+}
+EXTRACTIONS = ("authors", "proper")  # the kinds that have a file
+N_QUERY = 60  # the last images of each class, which the paper always takes as its queries
+STRIDE = 3  # of the images before them, every third is kept
+N_POOL = (mini_imagenet.N_IMAGES - N_QUERY) // STRIDE
+
+_FORMAT = 1
+_SPLITS = ("val", "novel")
+_N_LEVELS = 255
+
+
+def file_of(extraction: str) -> Path:
+    return _files.FEATURES / f"mini-imagenet.resnet10.{extraction}.npz"
+
+
+def packed(splits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The arrays of a file, from the features (class, example, feature) of "base", "val" and "novel".
+
+    A split's features are its bytes times `scale` (feature,). Of the base classes, only the mean is kept.
+    """
+    kept = {
+        split: np.concatenate([splits[split][:, :-N_QUERY:STRIDE], splits[split][:, -N_QUERY:]], axis=1)
+        for split in _SPLITS
+    }
+    largest = np.concatenate(list(kept.values())).max((0, 1))  # features follow a ReLU, so the smallest is 0
+    scale = np.where(largest > 0, largest, 1) / _N_LEVELS
+    levels = {split: np.round(rows / scale).astype(np.uint8) for split, rows in kept.items()}
+    return {**levels, "scale": scale, "base_mean": splits["base"].mean((0, 1)), "format": np.array(_FORMAT)}
+
+
+def load(kind: str) -> Features:
+    """The 16 validation and 20 test classes. Each holds `N_POOL` examples for support, and then the paper's queries."""
+    with np.load(file_of("proper" if kind == "unit" else kind)) as file:
+        arrays = {name: torch.from_numpy(array) for name, array in file.items()}
+
+    def classes(split: str) -> Classes:
+        examples = arrays[split] * arrays["scale"]
+        if kind == "unit":
+            examples = F.normalize(examples - arrays["base_mean"], dim=2)
+        return Classes(examples, tuple(mini_imagenet.CLASSES[split]), f"mini-ImageNet through ResNet-10, {KINDS[kind]}")
+
+    validation = classes("val")
+    return Features(lambda: validation, classes("novel"), base=None)
+
+
+def fingerprint() -> str:
+    """A short hash of both files."""
+    return sources.fingerprint(*(file_of(extraction).read_bytes() for extraction in EXTRACTIONS))
