@@ -92,7 +92,7 @@ def gains(over_step, half_width=0.1):
     [
         (gains([-1, 1, 1]), "Yes: "),
         (gains([1, -1, -1]), "No: "),
-        (gains([0, 1, -1]), "Mostly not: "),
+        (gains([0, 1, -1]), "In part: "),
         (gains([0, 0, 0], half_width=1), "Too few episodes"),
         (gains([0, 0, 0]).query("penalty == 'lam' and against == 'none'"), "This run tunes no step"),
     ],
@@ -100,6 +100,14 @@ def gains(over_step, half_width=0.1):
 def test_the_answer_follows_the_table(table, start):
     found = _firth_answers.answer("unit", table)
     assert found.startswith(start) and "gains in 2 of 2 settings where the paper does, by up to 1.50" in found
+
+
+def test_the_answer_on_the_authors_features_tells_the_heads_apart_and_gives_the_papers_size():
+    table = pd.DataFrame({"head": ["linear", "mlp", "mlp"], "n_shot": [25, 1, 15], "mean": [0, 0.9, 0.4]})
+    table = table.assign(features="authors", n_way=16, penalty="lam", against="none", before=7)
+    found = _firth_answers.answer("authors", table.assign(low=table["mean"] - 0.1, high=table["mean"] + 0.1))
+    assert found.startswith("In part: with Firth the linear head gains in 0 of 1 setting ")
+    assert "3-layer head gains in 1 of 1 setting where the paper does, by 0.40 points against its 1.00." in found
 
 
 def test_a_run_chooses_on_validation_classes_and_a_longer_step_helps_small_features(tmp_path):

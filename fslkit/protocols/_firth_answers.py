@@ -2,6 +2,8 @@
 
 import pandas as pd
 
+from fslkit.firth import published
+from fslkit.protocols._firth_claims import HEAD_NAMES
 from fslkit.protocols._firth_mini import published_for
 
 QUESTIONS = {  # by the kind of features that answers each
@@ -20,9 +22,13 @@ def answer(kind: str, table: pd.DataFrame) -> str:
 def _on_the_authors_features(table: pd.DataFrame) -> str:
     table, where = _where_the_paper_gains(table)
     firth, over_step = _rows(table, "lam"), _rows(table, "lam", against="step")
-    text = f"{_word(firth)}: Firth gains {_count(firth, where)}."
+    by_head = [
+        f"the {HEAD_NAMES[str(head)]} gains {_count(rows, where)}{_papers_largest(rows)}"
+        for head, rows in firth.groupby("head", sort=False)
+    ]
+    text = f"{_word(firth)}: with Firth {', and '.join(by_head)}."
     if len(over_step):
-        text += f" It beats a tuned step in {_n_gains(over_step)}."
+        text += f" Firth beats a tuned step in {_n_gains(over_step)} of these."
     guess = 100 / firth.n_way.max()
     return f"{text} Extracted as their code does, the features score {_span(firth)}, where a guess scores {guess:.3g}%."
 
@@ -30,10 +36,12 @@ def _on_the_authors_features(table: pd.DataFrame) -> str:
 def _on_proper_features(table: pd.DataFrame) -> str:
     table, where = _where_the_paper_gains(table)
     firth, l2 = _rows(table, "lam"), _rows(table, "l2")
-    text = (
-        f"{_word(firth)}: the same network, used properly, scores {_span(firth)}. Firth gains {_count(firth, where)}."
-    )
-    return f"{text} L2 gains {_count(l2)}." if len(l2) else text
+    text = f"{_word(firth)}: the same network, used properly, scores {_span(firth)}."
+    if firth.coefficient.any():
+        text += f" Firth gains {_count(firth, where)}."
+    else:
+        text += " The chosen λ is always 0, which is no penalty."
+    return f"{text} L2 gains {_count(l2, where)}." if len(l2) else text
 
 
 def _at_unit_length(table: pd.DataFrame) -> str:
@@ -51,9 +59,18 @@ def _at_unit_length(table: pd.DataFrame) -> str:
 
 def _where_the_paper_gains(table: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """The rows of those settings, or all if there are none, and their description."""
-    published = map(published_for, table.features, table["head"], table.n_way, table.n_shot)
-    is_claimed = [bool(result and result.is_gain) for result in published]
+    is_claimed = [bool(result and result.is_gain) for result in _published(table)]
     return (table[is_claimed], " where the paper does") if any(is_claimed) else (table, "")
+
+
+def _published(table: pd.DataFrame) -> list[published.Result | None]:
+    return list(map(published_for, table.features, table["head"], table.n_way, table.n_shot))
+
+
+def _papers_largest(rows: pd.DataFrame) -> str:
+    """The size to set ours against, if both the paper and we have a gain."""
+    gains = [result.gain for result in _published(rows) if result and result.is_gain]
+    return f" against its {max(gains):.2f}" if gains and _n_gains(rows) else ""
 
 
 def _rows(table: pd.DataFrame, penalty: str, against: str = "none") -> pd.DataFrame:
@@ -69,7 +86,7 @@ def _word(rows: pd.DataFrame) -> str:
     n_gains = _n_gains(rows)
     if n_gains == 0:
         return "No" if rows.high.max() < _VISIBLE_GAIN else "Too few episodes to tell"
-    return "Yes" if n_gains == len(rows) else "Mostly" if 2 * n_gains > len(rows) else "Mostly not"
+    return "Yes" if n_gains == len(rows) else "In part"
 
 
 def _count(rows: pd.DataFrame, where: str = "") -> str:
