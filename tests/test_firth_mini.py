@@ -90,24 +90,25 @@ def gains(over_step, half_width=0.1):
 @pytest.mark.parametrize(
     ("table", "start"),
     [
-        (gains([-1, 1, 1]), "Yes: "),
-        (gains([1, -1, -1]), "No: "),
-        (gains([0, 1, -1]), "In part: "),
+        (gains([-1, 1, 1]), "Yes, "),
+        (gains([1, -1, -1]), "No, "),
+        (gains([0, 1, -1]), "In part, "),
         (gains([0, 0, 0], half_width=1), "Too few episodes"),
         (gains([0, 0, 0]).query("penalty == 'lam' and against == 'none'"), "This run tunes no step"),
     ],
 )
 def test_the_answer_follows_the_table(table, start):
     found = _firth_answers.answer("unit", table)
-    assert found.startswith(start) and "gains in 2 of 2 settings where the paper does, by up to 1.50" in found
+    assert found.startswith(start) and "gains in 2 of 2 settings, by up to 1.50" in found
+    assert _firth_answers.short_answer("unit", table).startswith(start.rstrip(", "))
 
 
 def test_the_answer_on_the_authors_features_tells_the_heads_apart_and_gives_the_papers_size():
     table = pd.DataFrame({"head": ["linear", "mlp", "mlp"], "n_shot": [25, 1, 15], "mean": [0, 0.9, 0.4]})
     table = table.assign(features="authors", n_way=16, penalty="lam", against="none", before=7)
     found = _firth_answers.answer("authors", table.assign(low=table["mean"] - 0.1, high=table["mean"] + 0.1))
-    assert found.startswith("In part: with Firth the linear head gains in 0 of 1 setting ")
-    assert "3-layer head gains in 1 of 1 setting where the paper does, by 0.40 points against its 1.00." in found
+    assert found.startswith("In part. ") and "the linear head gains +0.00 ± 0.10 points, and" in found
+    assert "3-layer head gains +0.40 ± 0.10 points against the published 1.00." in found
 
 
 def test_a_run_chooses_on_validation_classes_and_a_longer_step_helps_small_features(tmp_path):
@@ -124,7 +125,11 @@ def test_a_run_chooses_on_validation_classes_and_a_longer_step_helps_small_featu
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [(dict(head="mlp"), "it takes linear"), (dict(n_way=21), "at most 20"), (dict(n_shot=181), "n_shot 180")],
+    [
+        (dict(head="mlp"), "it takes linear"),
+        (dict(n_way=21), "at most 20"),
+        (dict(n_shot=181), "n_shot=181 .* at most 180"),
+    ],
 )
 def test_what_the_shipped_features_cannot_give_is_refused(values, message, tmp_path):
     with pytest.raises(ParameterError, match=message):

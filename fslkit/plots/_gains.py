@@ -9,10 +9,13 @@ from torch import Tensor
 from fslkit.plots._style import COLOURS, panels, with_data
 from fslkit.plots.charts import _errors, _legend
 
-OURS, PAPER, RERUN = "", ", in the paper", ", in this run"  # the values of `whose`
+# The values of `whose`.
+OURS, PAPER, PAPER_ON_TIERED, RERUN = "", ", in the paper", ", in the paper,\non tiered-ImageNet", ", in this run"
+_PUBLISHED = dict(marker="s", markersize=5, markerfacecolor="white", linestyle=":")
 _STYLES: dict[str, dict] = {
     OURS: dict(marker="o", markersize=5),
-    PAPER: dict(marker="s", markersize=5, markerfacecolor="white", linestyle=":"),
+    PAPER: _PUBLISHED,
+    PAPER_ON_TIERED: _PUBLISHED,
     RERUN: dict(marker="*", markersize=11, markeredgecolor="black", linestyle="none"),
 }
 _DODGE = 0.012  # of the axis, between the lines, so that equal gains can all be seen
@@ -31,6 +34,7 @@ def against_shots(table: pd.DataFrame, fits: Sequence[str]) -> Figure:
             colour = COLOURS[fits.index(fit)]
             axes.errorbar(shots, points["mean"], _errors(points), label=fit + whose, color=colour, **_STYLES[whose])
         axes.set(title=title, xlabel="shots", xticks=rows.shots.unique())
+        axes.set_xlim(rows.shots.min() - 1, rows.shots.max() + 1)
     row[0].set_ylabel("gain over the plain head, points")
     _legend(figure, row)
     return with_data(figure, table[["title", "fit", "whose", "shots", "mean", "low", "high"]])

@@ -127,7 +127,10 @@ def _judge_gain(outcome: Outcome, gain: Estimate, comparison: _Comparison) -> tu
             return verdicts.by_interval(result.gain, gain, tolerance), f"; tolerance {tolerance:g}"
         if gain.high < 0:  # a loss confirms no gain, however small
             return verdicts.by_sign(gain), f"; tolerance {tolerance:g}"
-        return verdicts.by_size_of_gain(result.gain, gain, tolerance), f"; tolerance {tolerance:g}"
+        judgement = verdicts.by_size_of_gain(result.gain, gain, tolerance)
+        if isinstance(outcome.experiment, MiniExperiment) and judgement.verdict in (BETTER, WORSE):
+            judgement = verdicts.explained(judgement, "the backbone is ours, and a gain's size varies with it")
+        return judgement, f"; tolerance {tolerance:g}"
 
     if outcome.is_l2 or not result.is_gain:
         why = f"the paper claims no gain here, and sizes do not compare, since {difference}"

@@ -76,7 +76,7 @@ def gains(table: pd.DataFrame) -> dict[str, tuple[Figure, str]]:
 def mini_gains(kind: str, table: pd.DataFrame, yours: pd.DataFrame) -> Figure:
     """Gains against shots on mini-ImageNet, beside the paper's. If `table` is stored, `yours` adds this run's."""
     lines = [_named(table).assign(whose=_gains.OURS), _papers(kind, table, "lam")]
-    if kind == "authors":
+    if kind != "unit":
         lines.append(_papers(kind, table, "l2"))
     lines.append(_named(yours[yours.penalty == "lam"]).assign(whose=_gains.RERUN))
     rows = pd.concat([each for each in lines if len(each)], ignore_index=True)
@@ -101,9 +101,9 @@ def _named(table: pd.DataFrame) -> pd.DataFrame:
 
 def _papers(kind: str, table: pd.DataFrame, penalty: str) -> pd.DataFrame:
     """The published gains for those rows of the table that have one."""
-    rows = []
+    rows, whose = [], _gains.PAPER_ON_TIERED if kind == "unit" else _gains.PAPER
     for row in _named(table[table.penalty == penalty]).to_dict("records"):
         if result := published_for(kind, row["head"], row["n_way"], row["n_shot"], is_l2=penalty == "l2"):
             interval = dict(mean=result.gain, low=result.gain - result.half_width, high=result.gain + result.half_width)
-            rows.append({**row, **interval, "whose": _gains.PAPER})
+            rows.append({**row, **interval, "whose": whose})
     return pd.DataFrame(rows)

@@ -15,6 +15,7 @@ from fslkit.runs.parameters import ParameterError
 HEADS = {"authors": ("linear", "mlp"), "proper": ("linear", "mlp"), "unit": ("linear",)}
 N_TEST_CLASSES = len(mini_imagenet.CLASSES["novel"])
 
+_LARGEST = {"n_way": N_TEST_CLASSES, "n_shot": _mini_features.N_POOL}
 _FULL_DESIGNS = {
     "linear": Design([16], AUTHORS_SHOTS, 1000),
     "mlp": Design([16], AUTHORS_SHOTS, 400),
@@ -84,10 +85,10 @@ def check(plan: Plan) -> None:
     for kind in plan.mini or []:
         if kind not in kinds(plan):
             raise ParameterError(f"mini={kind} is not allowed with this `head`: it takes {' or '.join(HEADS[kind])}.")
-    if plan.mini and _too_large(plan):
+    if plan.mini and (names := _too_large(plan)):
+        name = names[0]
         raise ParameterError(
-            f"`mini` is not allowed with so large an episode: n_way may be at most {N_TEST_CLASSES}, and n_shot "
-            f"{_mini_features.N_POOL}."
+            f"{name}={max(getattr(plan, name))} is not allowed with `mini`: it may be at most {_LARGEST[name]}."
         )
 
 
@@ -122,5 +123,6 @@ def _names_no_other_data(plan: Plan) -> bool:
     return plan.dataset == "auto" and not (plan.features or plan.backbone)
 
 
-def _too_large(plan: Plan) -> bool:
-    return max(plan.n_way or [0]) > N_TEST_CLASSES or max(plan.n_shot or [0]) > _mini_features.N_POOL
+def _too_large(plan: Plan) -> list[str]:
+    """The parameters that ask for more than the shipped features hold."""
+    return [name for name, largest in _LARGEST.items() if max(getattr(plan, name) or [0]) > largest]

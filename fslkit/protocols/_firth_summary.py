@@ -3,7 +3,7 @@
 import pandas as pd
 
 from fslkit.protocols import _wording
-from fslkit.protocols._firth_answers import QUESTIONS, answer
+from fslkit.protocols._firth_answers import QUESTIONS, short_answer
 from fslkit.protocols._wording import listed, score
 from fslkit.runs.claims import BETTER, INCONCLUSIVE, NOT_COMPARABLE, POINTS, REPRODUCED, WORSE
 from fslkit.runs.summaries import Results, Row, Summary
@@ -35,7 +35,7 @@ def summarise(results: Results) -> Summary:
     # The chart takes the paper's own experiments first, and leaves out settings where it claims no gain.
     candidates = [row for row in gains if row["verdict"] != NOT_COMPARABLE and row["published"] > 0] or gains
     shown = sorted(candidates, key=lambda row: (not _is_mini(row), "5-shot" not in row["title"]))[:_MOST_HEADLINES]
-    headlines = {row["claim"]: _setting(row)[0].upper() + _setting(row)[1:] for row in gains if row in shown}
+    headlines = {row["claim"]: _label(row) for row in gains if row in shown}
 
     media = {f"figures/mini_{kind}.png": QUESTIONS[kind] for kind in answers} or _OTHER_MEDIA
     bias = {"figures/bias_of_weights.png": "Does the correction remove the bias?"}
@@ -48,6 +48,15 @@ def _is_mini(row: Row) -> bool:
 
 def _setting(row: Row) -> str:
     return row["title"].partition(": ")[2]
+
+
+def _label(row: Row) -> str:
+    """Short enough for the chart."""
+    setting = _setting(row)
+    if _is_mini(row):
+        kind = row["claim"].split(".")[2]
+        return f"Mini, {kind}: {setting.rpartition(',')[0]}"
+    return setting[0].upper() + setting[1:]
 
 
 def _bias_finding(results: Results) -> dict[str, str]:
@@ -66,8 +75,8 @@ def _answers(results: Results) -> dict[str, str]:
         path = results.folder / f"mini_{kind}.csv"
         if path.exists() and results.settings["profile"] != "smoke":
             table = pd.read_csv(path)
-            source = "" if found else f" (These answers are from mini-ImageNet, {table.whose[0]}.)"
-            found[kind] = f"{question} {answer(kind, table)}{source}"
+            source = "" if found else f" (On mini-ImageNet, {table.whose[0]}.)"
+            found[kind] = f"{question} {short_answer(kind, table)}{source}"
     return found
 
 

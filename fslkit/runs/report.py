@@ -77,8 +77,8 @@ def _claims(finished: Mapping[str, dict[str, Any]]) -> dict[str, dict[str, Any]]
 
 
 def _with_outcomes_in_bold(sentence: str) -> str:
-    """As HTML."""
-    outcomes = "|".join(summaries.OUTCOMES.values())
+    """As HTML. The answer to a question is an outcome too."""
+    outcomes = "|".join([*summaries.OUTCOMES.values(), r"(?<=\? )(?:Yes|No|In part)"])
     return re.sub(rf"\b({outcomes})\b", r"<strong>\1</strong>", html.escape(sentence))
 
 
