@@ -85,10 +85,11 @@ def test_units_and_columns_that_say_nothing_new_change_nothing(firth):
     assert "a linear function of earlier columns: months." in printed
 
 
-def test_the_order_of_the_rows_and_the_reference_do_not_change_the_comparison(firth):
+def test_the_order_of_rows_or_columns_and_the_reference_do_not_change_the_comparison(firth):
     table = patients().assign(age=lambda table: table.age // 20, dose=lambda table: table.dose // 2)  # many ties
     _, expected, _ = firth(table)
     np.testing.assert_allclose(firth(table.sort_values("y"))[1], expected, atol=1e-6)
+    np.testing.assert_allclose(firth(table.iloc[:, ::-1])[1], expected, atol=1e-4)
     np.testing.assert_allclose(firth(table[::-1], "--reference", "yes")[1], expected, atol=1e-6)
 
 

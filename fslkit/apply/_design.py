@@ -93,7 +93,7 @@ def build(
         if _COUNT_NAME.fullmatch(name)
     ]
 
-    with_labels = pd.concat([complete, labels[complete.index]], axis=1, ignore_index=True)
+    with_labels = pd.concat([complete.sort_index(axis=1), labels[complete.index]], axis=1, ignore_index=True)
     complete = complete.loc[with_labels.sort_values(list(with_labels)).index]
     labels = labels[complete.index]
     classes = _classes(labels, reference, notes)
