@@ -85,6 +85,10 @@ def test_the_bayes_filter_is_not_shown_as_published(light, tmp_path):
     [
         ({}, 98.0, "reproduced", "one training seed"),
         ({}, 90.0, "worse", "below"),
+        ({"n_way": 20, "n_shot": 1}, 80.5, "reproduced", "within 1 of"),
+        ({"n_way": 20, "n_shot": 1}, 79.0, "inconclusive", "other ones can move the score by 3.8 points"),
+        ({"n_way": 20, "n_shot": 1}, 77.0, "worse", "below"),
+        ({"n_way": 20, "n_shot": 1, "n_epochs": 10}, 79.0, "not comparable", "could explain a gap"),
         ({"n_epochs": 10}, 98.0, "reproduced", "10,880 of the recipe's 108,800 episodes"),
         ({"n_epochs": 10}, 90.0, "not comparable", "could explain a gap"),
         ({"n_epochs": 200}, 98.0, "not comparable", "longer"),

@@ -10,13 +10,25 @@ from fslkit.maml import published
 from fslkit.protocols import _maml_custom, _wording
 from fslkit.protocols._wording import clause, listed, score
 from fslkit.runs import verdicts
-from fslkit.runs.claims import BETTER, INCONCLUSIVE, NOT_COMPARABLE, PERCENT, Claim, Judgement, Samples, estimate
+from fslkit.runs.claims import (
+    BETTER,
+    INCONCLUSIVE,
+    NOT_COMPARABLE,
+    PERCENT,
+    WORSE,
+    Claim,
+    Estimate,
+    Judgement,
+    Samples,
+    estimate,
+)
 from fslkit.runs.summaries import OUTCOMES, Results, Row, Summary, is_own
 
 METHOD = "MAML trains a network's starting weights, so that a few gradient steps on a few examples learn a new task."
 ONE_SHOT_RUNS = "Omniglot's one-shot runs"
 
 _ONE_SEED_TOLERANCE = 1.0  # points
+_ALPHABETS_SHARE = 0.2  # of the error: how far other test alphabets can move it, by benchmarks/alphabets.py
 _AMOUNTS = ("n_episodes", "n_epochs", "epoch_length", "n_validation")  # how much a recipe trains, and not how
 _RECIPES = {
     "study": "The study's recipe",
@@ -47,7 +59,10 @@ def accuracy_claim(
         judgement = verdicts.not_comparable("no figure is published for these episodes")
     else:
         tolerance = _ONE_SEED_TOLERANCE if preset == "study" else published.PAPER_HALF_WIDTH[test.n_way, test.n_shot]
-        judgement = _if_comparable(verdicts.by_interval(figure, accuracy, tolerance), preset, recipe, test)
+        judgement = verdicts.by_interval(figure, accuracy, tolerance)
+        if preset == "study":
+            judgement = _allowing_for_alphabets(judgement, figure, accuracy)
+        judgement = _if_comparable(judgement, preset, recipe, test)
         if preset == "best" and recipe.same_method(maml.preset(preset)):
             judgement = verdicts.explained(judgement, _NO_CREDIT)
         title += ", against the study" if preset == "study" else ", against the paper"
@@ -71,6 +86,15 @@ def runs_claim(name: str, recipe: maml.Recipe, accuracies: Tensor) -> Claim:
     title = f"{_RECIPES['alphabets']} on 20 one-shot runs, against people"
     samples = Samples(accuracies, ONE_SHOT_RUNS)
     return Claim(name, title, PERCENT, published.PEOPLE, accuracy, judgement, ONE_SHOT_RUNS, protocol, samples=samples)
+
+
+def _allowing_for_alphabets(judgement: Judgement, figure: float, accuracy: Estimate) -> Judgement:
+    """The study tested on whichever alphabets its file system listed last, so a small shortfall refutes nothing."""
+    allowance = _ALPHABETS_SHARE * (100 - figure)
+    if judgement.verdict != WORSE or accuracy.high < figure - allowance:
+        return judgement
+    why = f"but the study's test alphabets are unknown, and other ones can move the score by {allowance:.1f} points"
+    return verdicts.explained(judgement, why)._replace(verdict=INCONCLUSIVE)
 
 
 def _if_comparable(judgement: Judgement, preset: str, recipe: maml.Recipe, test: maml.Recipe) -> Judgement:
@@ -164,7 +188,7 @@ def _study_finding(rows: dict[str, Row]) -> str:
         return _wording.without_verdict("The study of MAML on handwriting", next(iter(rows.values())))
     parts = []
     for verdict, group in groups.items():
-        why = {INCONCLUSIVE: ", for lack of test episodes", NOT_COMPARABLE: ", where our models trained less"}
+        why = {INCONCLUSIVE: ", where the gap may be chance", NOT_COMPARABLE: ", where our models trained less"}
         parts.append(f"{OUTCOMES[verdict]} at {listed(group)}{why.get(verdict, '')}")
     return f"The accuracy that a study of MAML reports on handwritten characters {'; it '.join(parts)}."
 
