@@ -27,6 +27,8 @@ def kept(outputs):
 
 
 def with_outputs(name, root):
+    if not Path(root).resolve().is_relative_to(_files.HOME):
+        sys.exit(f"{root} is outside the checkout, so its outputs name a path of this machine. Nothing was changed.")
     folder, record = layout.find_run(root, name)
     notebook, executed = (nbformat.read(path, 4) for path in (notebooks.find(name), folder / f"{name}.ipynb"))
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
