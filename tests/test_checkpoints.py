@@ -126,9 +126,19 @@ def test_a_change_outside_the_notebook_shows_in_the_replayed_step(train):
 
 
 @pytest.mark.parametrize(("shift", "resumes"), [(0.01, True), (10, False)])
-def test_another_machine_may_round_otherwise_but_not_compute_something_else(train, shift, resumes, monkeypatch):
+@pytest.mark.parametrize(
+    ("fact", "value"),
+    [
+        ("platform.node", "another"),
+        ("torch.cpu._is_avx512_bf16_supported", not torch.cpu._is_avx512_bf16_supported()),
+        ("torch.cpu.get_capabilities", {"cpu_name": "another"}),
+    ],
+)
+def test_another_machine_may_round_otherwise_but_not_compute_something_else(
+    train, fact, value, shift, resumes, monkeypatch
+):
     train(stop_at=6)
-    monkeypatch.setattr("platform.node", lambda: "another")
+    monkeypatch.setattr(fact, lambda: value, raising=False)
     taken, _ = train(shift=shift)
     assert (0 not in taken) == resumes
 

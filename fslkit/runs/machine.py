@@ -33,6 +33,13 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def _identity() -> list[Any]:
+    """What tells this machine from one that rounds otherwise. Containers on unlike CPUs can share a host name."""
+    name_and_features = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch does not give
+    vector_unit = torch.backends.cpu.get_cpu_capability()
+    return [platform.node(), vector_unit, has_bfloat16(torch.device("cpu")), sorted(name_and_features.items())]
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse freed blocks. By default it maps each large tensor afresh, and page faults dominate."""
     if platform.libc_ver()[0] == "glibc":

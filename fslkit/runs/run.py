@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import platform
 import shlex
 import shutil
 import sys
@@ -282,7 +281,7 @@ class Run:
         """Equal for two runs only if their arithmetic repeats exactly, which it need not do on a GPU."""
         unrepeatable = self.device.type != "cpu" and self._started
         facts = [self._record[key] for key in ("device", "threads", "versions")]
-        return _files.digest(repr([facts, platform.node(), torch.backends.cpu.get_cpu_capability(), unrepeatable]))
+        return _files.digest(repr([facts, machine._identity(), unrepeatable]))
 
     def _enter(self, root: Path) -> None:
         """Take this folder, unless it holds other work."""
