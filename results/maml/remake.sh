@@ -3,14 +3,15 @@
 # Usage, from the checkout: sh results/maml/remake.sh NAME...      A stopped run resumes.
 set -eu
 
+long="-p n_validation 64 -p n_test 400"
 short="-p n_shot 1 -p n_epochs 5 -p n_validation 32 -p n_test 400"
 ablation="$short -p test_steps 3"
 part="-p preset best -p n_epochs 1 -p epoch_length 400 -p n_validation 8 -p n_test 100 -p test_steps 1"
 
 settings() {
     case $1 in
-        study.5w5s) echo "-p n_validation 64 -p n_test 400" ;;
-        study.5w1s) echo "-p n_shot 1 -p n_validation 64 -p n_test 400" ;;
+        study.5w5s) echo "$long" ;;
+        study.5w1s) echo "-p n_shot 1 $long" ;;
         study.20w1s) echo "-p n_way 20 -p n_shot 1 -p n_validation 32 -p n_test 100" ;;
         study.20w5s) echo "-p n_way 20 -p n_epochs 11 -p n_validation 16 -p n_test 60" ;;
         best) echo "-p preset best -p n_test 100 -p test_steps 0,1,3,5,10" ;;
@@ -18,6 +19,7 @@ settings() {
         steps.1) echo "$short" ;;
         steps.3) echo "$short -p inner_steps 3" ;;
         steps.5) echo "$short -p inner_steps 5" ;;
+        steps.5.full) echo "-p n_shot 1 -p inner_steps 5 $long" ;;
         change.float32) echo "$ablation -p bfloat16 false" ;;
         change.split) echo "$ablation -p split paper" ;;
         change.rotations) echo "$ablation -p rotations true" ;;
