@@ -19,6 +19,7 @@ settings() {
         steps.1) echo "$short" ;;
         steps.3) echo "$short -p inner_steps 3" ;;
         steps.5) echo "$short -p inner_steps 5" ;;
+        steps.3.full) echo "-p n_shot 1 -p inner_steps 3 $long" ;;
         steps.5.full) echo "-p n_shot 1 -p inner_steps 5 $long" ;;
         change.float32) echo "$ablation -p bfloat16 false" ;;
         change.split) echo "$ablation -p split paper" ;;
