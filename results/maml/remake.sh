@@ -13,7 +13,7 @@ settings() {
         study.5w5s) echo "$long" ;;
         study.5w1s) echo "-p n_shot 1 $long" ;;
         study.20w1s) echo "-p n_way 20 -p n_shot 1 -p n_validation 32 -p n_test 100" ;;
-        study.20w5s) echo "-p n_way 20 -p n_epochs 11 -p n_validation 16 -p n_test 60" ;;
+        study.20w5s) echo "-p n_way 20 -p n_epochs 28 -p n_validation 16 -p n_test 60" ;;
         best) echo "-p preset best -p n_test 100 -p test_steps 0,1,3,5,10" ;;
         alphabets) echo "-p preset alphabets -p n_test 200 -p test_steps 0,1,3,5,10" ;;
         steps.1) echo "$short" ;;
