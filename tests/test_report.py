@@ -103,6 +103,16 @@ def test_a_maml_verdict_says_what_differs(changes, accuracy, verdict, words):
     assert judgement.verdict == verdict and words in judgement.reason
 
 
+@pytest.mark.parametrize(("accuracy", "verdict"), [(93.0, "inconclusive"), (91.5, "not comparable")])
+def test_a_wide_interval_is_blamed_on_shorter_training_only_if_the_score_falls_short(accuracy, verdict):
+    recipe = maml.preset("study", n_way=20, n_epochs=28)
+    scores = accuracy + torch.tensor([-3.0, 3.0] * 8)
+    about = {"preset": "study", "recipe": vars(recipe)}
+    judgement = _maml_claims.accuracy_claim("a", about, recipe, scores, "Omniglot", 0).judgement
+    assert judgement.verdict == verdict
+    assert "30,464 of the recipe's 108,800 episodes" in judgement.reason
+
+
 def test_a_figure_is_also_a_pdf_with_its_numbers_beside_it(tmp_path):
     run = Run("story", dict(profile="quick", seed=0, device="cpu", out=str(tmp_path)))
     table = pd.DataFrame({"name": ["a", "b"], "mean": [1.25, 2.0], "low": [0.5, 1.0], "high": [1.5, 3.0]})

@@ -62,7 +62,7 @@ def accuracy_claim(
         judgement = verdicts.by_interval(figure, accuracy, tolerance)
         if preset == "study":
             judgement = _allowing_for_alphabets(judgement, figure, accuracy)
-        judgement = _if_comparable(judgement, preset, recipe, test)
+        judgement = _if_comparable(judgement, preset, recipe, test, falls_short=accuracy.mean < figure - tolerance)
         if preset == "best" and recipe.same_method(maml.preset(preset)):
             judgement = verdicts.explained(judgement, _NO_CREDIT)
         title += ", against the study" if preset == "study" else ", against the paper"
@@ -97,7 +97,9 @@ def _allowing_for_alphabets(judgement: Judgement, figure: float, accuracy: Estim
     return verdicts.explained(judgement, why)._replace(verdict=INCONCLUSIVE)
 
 
-def _if_comparable(judgement: Judgement, preset: str, recipe: maml.Recipe, test: maml.Recipe) -> Judgement:
+def _if_comparable(
+    judgement: Judgement, preset: str, recipe: maml.Recipe, test: maml.Recipe, falls_short: bool
+) -> Judgement:
     if preset in ("study", "paper"):
         source = maml.preset(preset, n_way=test.n_way, n_shot=test.n_shot)
         changes = _changes(recipe, source) | _changes(test, source)
@@ -110,7 +112,10 @@ def _if_comparable(judgement: Judgement, preset: str, recipe: maml.Recipe, test:
 
     seen, whole = (each.n_updates * each.n_episodes for each in (recipe, source))
     if seen < whole:
-        return verdicts.after_shorter_training(judgement, f"it trained on {seen:,} of the recipe's {whole:,} episodes")
+        training = f"it trained on {seen:,} of the recipe's {whole:,} episodes"
+        if not falls_short:  # so a wide interval is for want of test episodes, and not of training
+            return verdicts.explained(judgement, f"and {training}")
+        return verdicts.after_shorter_training(judgement, training)
     if preset in ("study", "paper") and (recipe.n_updates, recipe.n_episodes) != (source.n_updates, source.n_episodes):
         return verdicts.not_comparable(f"it trained for longer than the {preset} did, or in other batches")
     return verdicts.explained(judgement, "it rests on one training seed")
