@@ -193,7 +193,10 @@ def _study_finding(rows: dict[str, Row]) -> str:
         return _wording.without_verdict("The study of MAML on handwriting", next(iter(rows.values())))
     parts = []
     for verdict, group in groups.items():
-        why = {INCONCLUSIVE: ", where the gap may be chance", NOT_COMPARABLE: ", where our models trained less"}
+        why = {
+            INCONCLUSIVE: ", where few episodes or other test alphabets could explain a gap",
+            NOT_COMPARABLE: ", where our models trained less",
+        }
         parts.append(f"{OUTCOMES[verdict]} at {listed(group)}{why.get(verdict, '')}")
     return f"The accuracy that a study of MAML reports on handwritten characters {'; it '.join(parts)}."
 

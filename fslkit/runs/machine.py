@@ -35,7 +35,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 def _identity() -> list[Any]:
     """What tells this machine from one that rounds otherwise. Containers on unlike CPUs can share a host name."""
-    name_and_features = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch does not give
+    name_and_features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch has none
     vector_unit = torch.backends.cpu.get_cpu_capability()
     return [platform.node(), vector_unit, has_bfloat16(torch.device("cpu")), sorted(name_and_features.items())]
 
