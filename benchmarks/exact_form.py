@@ -16,7 +16,7 @@ from firthmodels import FirthLogisticRegression
 from threadpoolctl import threadpool_limits
 
 from fslkit import FirthClassifier
-from fslkit.firth._separation import separation
+from fslkit.apply.firth.separation import separation
 
 TOLERANCE = 1e-3
 FITS = [(1000, 20, 5), (700, 67, 30), (2500, 67, 30), (500_000, 9, 11)]  # rows, columns, classes

@@ -29,10 +29,12 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from fslkit import FirthClassifierCV, cli, maml
-from fslkit.apply import _encoders, _trust
+from fslkit.apply.predict import discriminant as _discriminant
+from fslkit.apply.predict import encoders as _encoders
+from fslkit.apply.predict import held_out as _held_out
+from fslkit.apply.predict import trust as _trust
 from fslkit.datasets import backbones, cifar_fs, omniglot
 from fslkit.datasets.images import read_class_files
-from fslkit.firth import _discriminant, _held_out
 from fslkit.firth.classifier import few_shot_probabilities
 from fslkit.runs.claims import estimate
 

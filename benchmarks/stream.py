@@ -24,10 +24,11 @@ import pandas as pd
 import ruptures
 import torch
 
-from fslkit.datasets import _clock
+from fslkit.apply.stream import clock as _clock
+from fslkit.apply.stream import pruned as _pruned
+from fslkit.apply.stream import series as _series
+from fslkit.apply.stream.rows import N_WARM_UP, Series
 from fslkit.datasets import _series as generated
-from fslkit.moca import _pruned, _series
-from fslkit.moca._rows import N_WARM_UP, Series
 from fslkit.runs.claims import estimate
 
 HAZARD, MARGIN = 0.01, 5

@@ -11,10 +11,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fslkit import FirthClassifier, cli
-from fslkit.apply import _firth_text
-from fslkit.firth import _comparison, _separation, _summary
-from fslkit.plots._forest import forest
-from fslkit.plots._style import data_of
+from fslkit.apply.firth import comparison as _comparison
+from fslkit.apply.firth import separation as _separation
+from fslkit.apply.firth import text as _firth_text
+from fslkit.apply.firth.forest import forest
+from fslkit.firth import _summary
+from fslkit.plots.style import data_of
 
 ESTIMATES = ["coef", "low", "high", "p"]
 

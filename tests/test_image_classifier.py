@@ -12,8 +12,9 @@ from test_predict import STROKES, drawing
 
 from fslkit import _files, cli
 from fslkit.apply.predict import ImageClassifier, predict_images
+from fslkit.apply.predict import discriminant as _discriminant
+from fslkit.apply.predict import held_out as _held_out
 from fslkit.datasets import backbones, shipped_features
-from fslkit.firth import _discriminant, _held_out
 
 SETTINGS = _discriminant.Settings(power=0.7, ridge=0.1, temperature=11.0)
 STAR = [(50, 10), (70, 90), (10, 35), (90, 35), (30, 90), (50, 10)]

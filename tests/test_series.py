@@ -10,10 +10,16 @@ import pytest
 import torch
 from scipy import stats
 
-from fslkit.datasets import _clock
+from fslkit.apply.stream import changes as _changes
+from fslkit.apply.stream import clock as _clock
+from fslkit.apply.stream import learned_prior as _learned_prior
+from fslkit.apply.stream import mixture as _mixture
+from fslkit.apply.stream import pruned as _pruned
+from fslkit.apply.stream import season as _season
+from fslkit.apply.stream import series as _series
+from fslkit.apply.stream import trend as _trend
+from fslkit.apply.stream.rows import Series
 from fslkit.datasets import _series as generated
-from fslkit.moca import _changes, _learned_prior, _mixture, _pruned, _season, _series, _trend
-from fslkit.moca._rows import Series
 
 ROOT = Path(__file__).parents[1]
 

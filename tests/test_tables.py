@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from fslkit.datasets import tables
-from fslkit.datasets._table_features import choose_features
-from fslkit.datasets._table_report import describe
-from fslkit.datasets._table_time import find_time
+from fslkit.datasets.tables.features import choose_features
+from fslkit.datasets.tables.report import describe
+from fslkit.datasets.tables.time import find_time
 
 RANDOM = np.random.default_rng(0)
 SALES = pd.DataFrame({"price": RANDOM.uniform(2, 9, 30).round(2), "sales": RANDOM.normal(1000, 200, 30).round(2)})

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fslkit.apply.stream import series as _series
+from fslkit.apply.stream.rows import Rows, Series, prepare
+from fslkit.apply.stream.trend import Prior
 from fslkit.datasets import _series as generated
-from fslkit.moca import _series
-from fslkit.moca._rows import Rows, Series, prepare
-from fslkit.moca._trend import Prior
 
 OUT = Path(_series.__file__).with_name("_learned_prior.py")
 ABOUT = "The numbers of the `_trend.Prior` that predicts. `python tools/learn_series_prior.py` writes this file."

@@ -24,8 +24,8 @@ def run(options: argparse.Namespace) -> int:
     if options.images and not options.out:
         raise ValueError("Give --out FILE.csv, for the labels.")
 
-    from fslkit.apply._image_inputs import ImageWarning
     from fslkit.apply.predict import predict_images
+    from fslkit.apply.predict.inputs import ImageWarning
 
     with warnings.catch_warnings(action="always", category=ImageWarning):
         warnings.showwarning = lambda message, *_, **__: print(f"fslkit: warning: {message}", file=sys.stderr)

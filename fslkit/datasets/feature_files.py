@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from fslkit import _files
-from fslkit.datasets import _table_features, _table_report, tables
-from fslkit.datasets._table_messages import TableError, shown
+from fslkit.datasets import tables
+from fslkit.datasets.tables import features as _table_features
+from fslkit.datasets.tables import report as _table_report
+from fslkit.datasets.tables.messages import TableError, shown
 
 MAX_BYTES = 8 * 10**9  # a CSV file takes far more memory than its size, and has the limit of every table
 SPLIT = r"(?<![a-z])(base|val|novel)(?![a-z])"

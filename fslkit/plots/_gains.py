@@ -6,8 +6,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS, panels, with_data
 from fslkit.plots.charts import _errors, _legend
+from fslkit.plots.style import COLOURS, panels, with_data
 
 # The values of `whose`.
 OURS, PAPER, PAPER_ON_TIERED, RERUN = "", ", in the paper", ", in the paper,\non tiered-ImageNet", ", in this run"

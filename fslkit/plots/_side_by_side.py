@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fslkit.plots._style import COLOURS, styled
+from fslkit.plots.style import COLOURS, styled
 
 PANEL_INCHES, LABEL_INCHES = 3.6, 2.6  # widths
 HEADING_INCHES, ROW_INCHES, FOOT_INCHES = 0.7, 0.38, 0.4  # heights

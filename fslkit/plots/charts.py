@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS, panels, styled, with_data
+from fslkit.plots.style import COLOURS, panels, styled, with_data
 
 
 def curves(tables: Mapping[str, pd.DataFrame], x: str, labels: Mapping[str, str], log: bool = False) -> Figure:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS
+from fslkit.plots.style import COLOURS
 
 
 def episode(support: Tensor, query: Tensor, n_way: int) -> Figure:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS, panels, with_data
+from fslkit.plots.style import COLOURS, panels, with_data
 
 Episode = Sequence[Tensor]  # the support's x and y (point, 1), then the whole curve's x and y (grid, 1)
 

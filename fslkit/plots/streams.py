@@ -10,7 +10,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fslkit.plots._style import COLOURS, panels, styled, with_data
+from fslkit.plots.style import COLOURS, panels, styled, with_data
 
 _MOST_PATHS_IN_A_ROW = 5
 _WILD_RANGES = 10  # a value is left off a plot if it lies this many times the range of the middle 90% outside it

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from fslkit.plots._style import styled, with_data
+from fslkit.plots.style import styled, with_data
 
 _COLOURS = {
     "reproduced": "#007A55",

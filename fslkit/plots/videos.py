@@ -12,8 +12,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from fslkit.plots._style import panels
 from fslkit.plots.streams import _draw_band
+from fslkit.plots.style import panels
 
 
 def balls(paths: Tensor, radius: float, n_given: int, size: int = 256) -> bytes:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from fslkit import _files
 from fslkit.plots import verdicts as verdict_plots
-from fslkit.plots._style import data_of
+from fslkit.plots.style import data_of
 from fslkit.runs import (
     _display,
     _provenance,

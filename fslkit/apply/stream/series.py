@@ -13,9 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fslkit.moca import _hindsight_prior, _learned_prior, _mixture, _pruned
-from fslkit.moca._rows import N_WARM_UP, Rows, Series, prepare
-from fslkit.moca._trend import WILD_FREEDOM, Parts, Prior, Setting, Trend
+from fslkit.apply.stream import hindsight_prior as _hindsight_prior
+from fslkit.apply.stream import learned_prior as _learned_prior
+from fslkit.apply.stream import mixture as _mixture
+from fslkit.apply.stream import pruned as _pruned
+from fslkit.apply.stream.rows import N_WARM_UP, Rows, Series, prepare
+from fslkit.apply.stream.trend import WILD_FREEDOM, Parts, Prior, Setting, Trend
 
 N_HYPOTHESES = 16
 MANY_FEATURES = 10  # each kind has a regression of its own, so a wider table gets fewer kinds

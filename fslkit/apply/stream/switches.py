@@ -4,10 +4,10 @@ import math
 
 import pandas as pd
 
-from fslkit.datasets._clock import Clock
-from fslkit.datasets._table_time import Time
-from fslkit.moca._changes import Change
-from fslkit.moca._rows import Series
+from fslkit.apply.stream.changes import Change
+from fslkit.apply.stream.clock import Clock
+from fslkit.apply.stream.rows import Series
+from fslkit.datasets.tables.time import Time
 
 MOST_LISTED = 20  # rows in the first line
 MOST_DIGITS = 12

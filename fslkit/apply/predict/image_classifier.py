@@ -10,12 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fslkit.apply import _encoders, _image_inputs, _trust
-from fslkit.apply._encoders import Encoder, Seen
-from fslkit.apply._image_inputs import Examples, Images, warn
+from fslkit.apply.predict import encoders as _encoders
+from fslkit.apply.predict import held_out as _held_out
+from fslkit.apply.predict import inputs as _image_inputs
+from fslkit.apply.predict import trust as _trust
+from fslkit.apply.predict.discriminant import Discriminant
+from fslkit.apply.predict.encoders import Encoder, Seen
+from fslkit.apply.predict.inputs import Examples, Images, warn
 from fslkit.datasets._pixels import Source
-from fslkit.firth import _held_out
-from fslkit.firth._discriminant import Discriminant
 from fslkit.runs import storage
 from fslkit.runs.checkpoints import progress
 

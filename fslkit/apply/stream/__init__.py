@@ -8,14 +8,17 @@ import pandas as pd
 import torch
 
 from fslkit import _files
-from fslkit.apply import _switches
-from fslkit.datasets import _clock
-from fslkit.datasets._table_features import choose_features
-from fslkit.datasets._table_report import describe
-from fslkit.datasets._table_time import find_time
+from fslkit.apply.stream import changes as _changes
+from fslkit.apply.stream import clock as _clock
+from fslkit.apply.stream import pruned as _pruned
+from fslkit.apply.stream import series as _series
+from fslkit.apply.stream import switches as _switches
+from fslkit.apply.stream import untrained as _untrained
+from fslkit.apply.stream.rows import Series
 from fslkit.datasets.tables import Table, read_table
-from fslkit.moca import _changes, _pruned, _series, _untrained
-from fslkit.moca._rows import Series
+from fslkit.datasets.tables.features import choose_features
+from fslkit.datasets.tables.report import describe
+from fslkit.datasets.tables.time import find_time
 from fslkit.plots import streams
 from fslkit.runs import parameters
 from fslkit.runs.checkpoints import progress

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fslkit.moca._rows import Series, prepare
+from fslkit.apply.stream.rows import Series, prepare
 
 MOST_ROWS = 200  # on each side
 CLEAR = 3.0  # the standard errors by which a change must stand out

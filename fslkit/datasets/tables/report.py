@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from fslkit.datasets._table_features import Features
-from fslkit.datasets._table_messages import listed, loosely, shown
-from fslkit.datasets._table_time import Time
 from fslkit.datasets.tables import Table
+from fslkit.datasets.tables.features import Features
+from fslkit.datasets.tables.messages import listed, loosely, shown
+from fslkit.datasets.tables.time import Time
 
 MAX_EXAMPLES = 5
 NO_TIME = "Time: none, so the rows are read in the file's order (--time COLUMN orders them by a column)."

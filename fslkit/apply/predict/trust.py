@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 from scipy import stats
 
-from fslkit.firth._held_out import MAX_SINGLY, N_FOLDS
+from fslkit.apply.predict.held_out import MAX_SINGLY, N_FOLDS
 
 N_SHOWN = 10  # of the examples that look mislabelled
 _N_NAMED = 5  # pairs or classes

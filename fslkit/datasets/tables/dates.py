@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fslkit.datasets._table_messages import CellError
+from fslkit.datasets.tables.messages import CellError
 
 DATE = r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?:[T\s].*)?|\d{4}-\d\d|\d{1,2}:\d\d.*"
 ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fslkit.datasets._table_messages import CellError, shown
+from fslkit.datasets.tables.messages import CellError, shown
 
 NUMBER = r"[+−-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?"
 CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-⃀]"

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fslkit.datasets import _table_dates, _table_numbers
-from fslkit.datasets._table_messages import TableError, shown
+from fslkit.datasets.tables import dates as _table_dates
+from fslkit.datasets.tables import numbers as _table_numbers
+from fslkit.datasets.tables.messages import TableError, shown
 
 TOTAL = r"(?i)(?:grand |sub-?)?totals?:?|sum:?"
 SUMMARY = re.compile(

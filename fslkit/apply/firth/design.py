@@ -9,9 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.preprocessing import StandardScaler
 
-from fslkit.datasets._table_features import Features, choose_features
-from fslkit.datasets._table_messages import listed, matches, shown
 from fslkit.datasets.tables import Table
+from fslkit.datasets.tables.features import Features, choose_features
+from fslkit.datasets.tables.messages import listed, matches, shown
 
 MAX_CLASSES, MAX_NUMBERED_CLASSES = 30, 10
 MAX_CELLS = 10**7  # of the design matrix

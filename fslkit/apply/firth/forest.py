@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fslkit.plots._style import COLOURS, styled, with_data
+from fslkit.plots.style import COLOURS, styled, with_data
 
 MAX_TERMS, MAX_IN_A_ROW = 40, 3
 _MAX_LETTERS = 40

@@ -18,16 +18,20 @@ import numpy as np
 import pandas as pd
 
 from fslkit._files import as_text as as_text  # its name in release 0.1
-from fslkit.datasets import _table_dates, _table_numbers, _table_rows, _table_text, _table_workbook
-from fslkit.datasets._table_dates import DATE as DATE
-from fslkit.datasets._table_header import HEADER_LINES as HEADER_LINES
-from fslkit.datasets._table_header import Grid
-from fslkit.datasets._table_messages import CellError, TableError, matches, no_column
-from fslkit.datasets._table_numbers import CURRENCY as CURRENCY
-from fslkit.datasets._table_numbers import DRESSED_NUMBER as DRESSED_NUMBER
-from fslkit.datasets._table_numbers import NUMBER as NUMBER
-from fslkit.datasets._table_numbers import TO_PYTHON as TO_PYTHON
-from fslkit.datasets._table_rows import TOTAL as TOTAL
+from fslkit.datasets.tables import dates as _table_dates
+from fslkit.datasets.tables import numbers as _table_numbers
+from fslkit.datasets.tables import rows as _table_rows
+from fslkit.datasets.tables import text as _table_text
+from fslkit.datasets.tables import workbook as _table_workbook
+from fslkit.datasets.tables.dates import DATE as DATE
+from fslkit.datasets.tables.header import HEADER_LINES as HEADER_LINES
+from fslkit.datasets.tables.header import Grid
+from fslkit.datasets.tables.messages import CellError, TableError, matches, no_column
+from fslkit.datasets.tables.numbers import CURRENCY as CURRENCY
+from fslkit.datasets.tables.numbers import DRESSED_NUMBER as DRESSED_NUMBER
+from fslkit.datasets.tables.numbers import NUMBER as NUMBER
+from fslkit.datasets.tables.numbers import TO_PYTHON as TO_PYTHON
+from fslkit.datasets.tables.rows import TOTAL as TOTAL
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 1_000_000
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from fslkit.apply._design import Design
-from fslkit.datasets._table_messages import listed, shown
-from fslkit.firth._comparison import FIRTH, L2, PLAIN, RIVALS, TUNED
-from fslkit.firth._separation import Separation
+from fslkit.apply.firth.comparison import FIRTH, L2, PLAIN, RIVALS, TUNED
+from fslkit.apply.firth.design import Design
+from fslkit.apply.firth.separation import Separation
+from fslkit.datasets.tables.messages import listed, shown
 
 MAX_PRINTED = 40  # coefficients
 FEW_HELD_OUT = 20  # rows; with fewer, the folds can agree by chance, and the intervals mean little

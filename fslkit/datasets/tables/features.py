@@ -8,10 +8,10 @@ groups = {name: table.labels(name) for name in features.categories}   # text; Na
 import re
 from typing import NamedTuple
 
-from fslkit.datasets import _table_numbers
-from fslkit.datasets._table_messages import CellError, TableError, shown
-from fslkit.datasets._table_time import Time
 from fslkit.datasets.tables import Table
+from fslkit.datasets.tables import numbers as _table_numbers
+from fslkit.datasets.tables.messages import CellError, TableError, shown
+from fslkit.datasets.tables.time import Time
 
 MAX_CATEGORIES = 30
 MAX_CODES = 10  # a column of so few values may hold codes, such as 0, 1, 2 and 3+

@@ -9,8 +9,8 @@ import pandas as pd
 from torch import Tensor
 
 from fslkit import _files
-from fslkit.apply import _trust
-from fslkit.apply.image_classifier import ImageClassifier
+from fslkit.apply.predict import trust as _trust
+from fslkit.apply.predict.image_classifier import ImageClassifier
 from fslkit.datasets._pixels import Source
 from fslkit.plots import pictures
 

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import StudentT
 
-from fslkit.moca import _pruned
-from fslkit.moca._rows import N_WARM_UP
+from fslkit.apply.stream import pruned as _pruned
+from fslkit.apply.stream.rows import N_WARM_UP
 from fslkit.moca.filter import Guess
 
 N_HYPOTHESES = 50

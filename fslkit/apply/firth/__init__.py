@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 
 from fslkit import _files
-from fslkit.apply import _design, _firth_text
-from fslkit.apply._design import Design
-from fslkit.datasets._table_report import describe
+from fslkit.apply.firth import comparison as _comparison
+from fslkit.apply.firth import design as _design
+from fslkit.apply.firth import separation as _separation
+from fslkit.apply.firth import text as _firth_text
+from fslkit.apply.firth.design import Design
+from fslkit.apply.firth.forest import forest
 from fslkit.datasets.tables import read_table
-from fslkit.firth import _comparison, _separation, _summary
+from fslkit.datasets.tables.report import describe
+from fslkit.firth import _summary
 from fslkit.firth.classifier import FirthClassifier
-from fslkit.plots._forest import forest
 from fslkit.runs.checkpoints import progress
 
 MAX_WORK = 10**9  # (rows + parameters) × parameters², for each of the exact form's fits

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import charset_normalizer
 
-from fslkit.datasets._table_header import HEADER_LINES, Grid, best_header, header_rank, notes_above
-from fslkit.datasets._table_messages import TableError
-from fslkit.datasets._table_numbers import is_number
+from fslkit.datasets.tables.header import HEADER_LINES, Grid, best_header, header_rank, notes_above
+from fslkit.datasets.tables.messages import TableError
+from fslkit.datasets.tables.numbers import is_number
 
 SEPARATORS = {";": "semicolons", ",": "commas", "\t": "tabs", "|": "bars", " ": "spaces"}
 ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "cp1252": "Windows-1252"}

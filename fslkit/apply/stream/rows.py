@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fslkit.moca import _scales, _season
-from fslkit.moca._trend import Setting
+from fslkit.apply.stream import scales as _scales
+from fslkit.apply.stream import season as _season
+from fslkit.apply.stream.trend import Setting
 
 N_WARM_UP = 5  # targets that must be seen before a switch is considered, since they set the first scale
 LEAST_ERROR = 1e-4  # as a share of the step

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fslkit.datasets import _table_dates
-from fslkit.datasets._table_dates import Dates, is_in_order
-from fslkit.datasets._table_messages import CellError, TableError, loosely, shown
 from fslkit.datasets.tables import Table
+from fslkit.datasets.tables import dates as _table_dates
+from fslkit.datasets.tables.dates import Dates, is_in_order
+from fslkit.datasets.tables.messages import CellError, TableError, loosely, shown
 
 NO_TIME = "none"
 PLAIN_NAME = re.compile(r"date|date[ _]?time|time[ _]?stamp|datum|fecha|time|day|week|month|quarter|period|ds|column 1")

@@ -5,9 +5,11 @@ from pathlib import Path
 import pandas as pd
 
 from fslkit import _files
-from fslkit.apply import _encoders, _image_inputs, _label_sheet
-from fslkit.apply._image_inputs import MAX_EXAMPLES, MAX_IMAGES, Examples, Images
-from fslkit.apply.image_classifier import ImageClassifier, _check_enough_to_reject, _check_free
+from fslkit.apply.predict import encoders as _encoders
+from fslkit.apply.predict import inputs as _image_inputs
+from fslkit.apply.predict import label_sheet as _label_sheet
+from fslkit.apply.predict.image_classifier import ImageClassifier, _check_enough_to_reject, _check_free
+from fslkit.apply.predict.inputs import MAX_EXAMPLES, MAX_IMAGES, Examples, Images
 from fslkit.datasets import user_images
 
 __all__ = ["MAX_EXAMPLES", "MAX_IMAGES", "ImageClassifier", "predict_images"]

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fslkit.moca import _scales
+from fslkit.apply.stream import scales as _scales
 
 N_CYCLES = 7
 SPARSEST = 50  # with more steps than this to a row, too few rows share a place in the cycle

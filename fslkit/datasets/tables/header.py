@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fslkit.datasets._table_messages import TableError, loosely, no_column
-from fslkit.datasets._table_numbers import is_number
+from fslkit.datasets.tables.messages import TableError, loosely, no_column
+from fslkit.datasets.tables.numbers import is_number
 
 HEADER_LINES = 50
 

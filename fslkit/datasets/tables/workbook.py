@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from fslkit.datasets._table_header import HEADER_LINES, Grid, best_header, header_rank, notes_above
-from fslkit.datasets._table_messages import TableError, listed, matches
-from fslkit.datasets._table_numbers import spelled
+from fslkit.datasets.tables.header import HEADER_LINES, Grid, best_header, header_rank, notes_above
+from fslkit.datasets.tables.messages import TableError, listed, matches
+from fslkit.datasets.tables.numbers import spelled
 
 SIGNATURE = b"PK\x03\x04"  # a workbook is a zip file
 

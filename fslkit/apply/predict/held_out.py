@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from scipy import stats
 from torch import Tensor
 
-from fslkit.firth import _discriminant
-from fslkit.firth._discriminant import Discriminant, Settings
+from fslkit.apply.predict import discriminant as _discriminant
+from fslkit.apply.predict.discriminant import Discriminant, Settings
 
 MAX_SINGLY = 200  # more examples than this are held out in folds
 N_FOLDS = 10

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fslkit import _files, maml
+from fslkit.apply.predict.discriminant import Settings
 from fslkit.datasets import backbones, user_images
 from fslkit.datasets._pixels import Source
-from fslkit.firth._discriminant import Settings
 from fslkit.runs import machine, storage
 
 # All chosen on validation classes. A temperature is the one of least loss with one example a class.
