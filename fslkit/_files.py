@@ -38,6 +38,7 @@ READING_ORDER = (
     "firth_features",
 )
 UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError)  # how torch.load meets a bad file
+OUTPUT_LIST = ".fslkit-outputs"  # see claim_outputs
 
 _PARTIAL = ".partial-"  # a scratch folder is named .partial-HOST-PID-RANDOM, after its writer
 _HOST = hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:8]
@@ -186,6 +187,46 @@ def csv_path(out: Path | str) -> Path:
     if path.suffix.lower() != ".csv" or path.is_dir():
         raise ValueError(f"The output must be a file whose name ends in .csv, not {path}.")
     return path
+
+
+@contextmanager
+def claim_outputs(command: str, *paths: Path) -> Iterator[None]:
+    """Reserve every file that a command may write, its side files too. Do the work and the writing inside the block:
+
+        with claim_outputs("stream", out, out.with_suffix(".png")):
+            ...
+
+    On entry it makes the folders, and raises FileExistsError for a file that is not this command's own. A file is its
+    own if the command wrote it under this name and nobody has changed it since. To know that, the block ends by adding
+    a line for each file to a hidden list in the file's folder. A path that the block never writes does no harm.
+    """
+    for path in paths:
+        if path.is_dir():
+            raise IsADirectoryError(f"{short(path)} is a folder. Choose another name for the output.")
+        if path.exists() and not _is_listed(command, path):
+            raise FileExistsError(
+                f"{short(path)} is in the way: `fslkit {command}` did not write it, or it has been changed since. "
+                "Choose another name for the output, or move that file."
+            )
+    for path in paths:
+        make_folder(path.parent)
+    try:
+        yield
+    finally:  # a command that fails halfway may have written some of them
+        for path in paths:
+            if path.is_file() and not _is_listed(command, path):
+                with (path.parent / OUTPUT_LIST).open("a", encoding="ascii") as listed:
+                    listed.write(_output_line(command, path))
+
+
+def _output_line(command: str, path: Path) -> str:
+    """The command, and one digest of the file's name and content."""
+    return f"{command} {hashlib.sha256(os.fsencode(path.name) + path.read_bytes()).hexdigest()}\n"
+
+
+def _is_listed(command: str, path: Path) -> bool:
+    listed = path.parent / OUTPUT_LIST
+    return listed.is_file() and _output_line(command, path) in listed.read_text(encoding="ascii", errors="replace")
 
 
 def make_folder(path: Path) -> None:
