@@ -1,4 +1,4 @@
-"""A reproducibility kit for few-shot learning. The notebooks tell the stories; this package backs them."""
+"""A reproducibility kit for few-shot learning. The notebooks hold the methods; this package backs them."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fslkit.firth.classifier import FirthClassifier
     from fslkit.firth.classifier_cv import FirthClassifierCV
+    from fslkit.runs.opening import open_run
 
-__all__ = ["FirthClassifier", "FirthClassifierCV"]
-_MODULES = {"FirthClassifier": "fslkit.firth.classifier", "FirthClassifierCV": "fslkit.firth.classifier_cv"}
+__all__ = ["FirthClassifier", "FirthClassifierCV", "open_run"]
+_MODULES = {
+    "FirthClassifier": "fslkit.firth.classifier",
+    "FirthClassifierCV": "fslkit.firth.classifier_cv",
+    "open_run": "fslkit.runs.opening",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,23 +3,26 @@
 import functools
 from dataclasses import replace
 
-import nbformat
 import torch
 from matplotlib.figure import Figure
 
 from fslkit.datasets import backbones, cifar_fs, glyphs, omniglot, streams
 from fslkit.datasets.images import Classes
 from fslkit.plots import videos
-from fslkit.protocols import _firth_data
-from fslkit.runs import _display, notebooks
+from fslkit.runs import display, kernel, notebooks
 
 
 class Session:
+    """`name` is one of the kit's notebooks or a list of cells, of which the first holds the parameters."""
+
     def __init__(self, name, **values):
-        cells = [cell for cell in nbformat.read(notebooks.find(name), 4).cells if cell.cell_type == "code"]
-        self.cells = [cell.source for cell in cells[1:]]  # the first is Colab's, and needs IPython
-        self.cells[0] += "".join(f"\n{name} = {value!r}" for name, value in values.items())
-        self.variables = {"__name__": "__main__"}
+        if isinstance(name, str):
+            cells = notebooks.cells(notebooks.find(name))[1:]  # the first is Colab's, and needs IPython
+            self.cells, self.tags = [cell.source for cell in cells], [cell.tags for cell in cells]
+        else:
+            self.cells, self.tags = list(name), [[] for _ in name]
+        self.injected = "# Parameters\n" + "".join(f"{name} = {value!r}\n" for name, value in values.items())
+        self.variables = {"__name__": "__main__", kernel.HISTORY: [], "display": lambda *_: None}
 
     def __getitem__(self, name):
         return self.variables[name]
@@ -34,13 +37,23 @@ class Session:
         return index
 
     def run(self, first=0, last=None):
-        for cell in self.cells[first : None if last is None else last + 1]:
-            exec(compile(cell, "<cell>", "exec"), self.variables)
+        for index in range(first, len(self.cells) if last is None else last + 1):
+            self.scratch(self.cells[index])
+            if index == 0:
+                self.scratch(self.injected)  # as papermill does
+        return self
+
+    def method(self):
+        """Run as far as the last cell that is tagged `method`."""
+        return self.run(last=max(index for index, tags in enumerate(self.tags) if "method" in tags))
+
+    def scratch(self, cell):
+        self.variables[kernel.HISTORY].append(cell)
+        exec(compile(cell, "<cell>", "exec"), self.variables)
         return self
 
 
 _load_glyphs = functools.cache(glyphs.load_glyphs)
-_glyph_features = functools.cache(_firth_data.glyph_features)
 _generate_streams = streams.generate_streams
 
 
@@ -69,7 +82,6 @@ def make_light(monkeypatch, cache):
     monkeypatch.delenv("FSLKIT_DATA", raising=False)
     monkeypatch.setattr(glyphs, "load_glyphs", _load_glyphs)
     monkeypatch.setattr(omniglot, "_load_omniglot", lambda: _mirrored(_load_glyphs()))
-    monkeypatch.setattr(_firth_data, "glyph_features", _glyph_features)
     monkeypatch.setattr(streams, "generate_streams", lambda generator: _short_streams(generator.initial_seed()))
     monkeypatch.setattr(cifar_fs, "load_cifar_fs", _coloured_noise)
     monkeypatch.setattr(backbones, "_pretrained", _small_backbone)
@@ -77,7 +89,7 @@ def make_light(monkeypatch, cache):
     monkeypatch.setattr(videos, "balls", lambda *_, **__: b"")
     monkeypatch.setattr(videos, "band", lambda *_, **__: b"")
     monkeypatch.setattr(videos, "of_figures", lambda *_, **__: b"")
-    monkeypatch.setattr(_display, "video", lambda *_: None)
+    monkeypatch.setattr(display, "video", lambda *_: None)
 
 
 def _mirrored(classes):

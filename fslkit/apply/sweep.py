@@ -6,7 +6,8 @@ import pandas as pd
 
 from fslkit import _files
 from fslkit.plots import charts
-from fslkit.runs import _comparison, _line_up, layout, notebooks, report, sweep
+from fslkit.runs import comparison, layout, notebooks, report, sweep
+from fslkit.runs.comparison import line_up
 
 
 def sweep_notebook(
@@ -39,10 +40,10 @@ def sweep_notebook(
 
 def _over_seeds(table: pd.DataFrame, axes: list[str]) -> pd.DataFrame:
     """Each claim's mean and interval over seeds. With one seed, the interval is that run's own."""
-    table = _line_up.line_up(table[table.measured.notna()])
+    table = line_up.line_up(table[table.measured.notna()])
     table["setting"] = [" ".join(f"{name}={row[name]}" for name in axes) or "all" for _, row in table.iterrows()]
     rows = [
-        [line, setting, len(runs), *_comparison.over_seeds(runs)]
+        [line, setting, len(runs), *comparison.over_seeds(runs)]
         for (line, setting), runs in table.groupby(["line", "setting"], sort=False)
     ]
     return pd.DataFrame(rows, columns=["claim", "setting", "seeds", "mean", "low", "high"])

@@ -1,21 +1,28 @@
-"""A claim, its interval, and the plainest rules for its verdict. `verdicts` has the rules that give their reasons."""
+"""A measurement, the published figure that it is set beside, and the one rule that judges it."""
 
+import ast
+import csv
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-COLUMNS = "claim published measured low high verdict data protocol command title unit reason".split()
+from fslkit import _files
+
+PUBLISHED = _files.RESULTS / "published.csv"
+COLUMNS = "claim published measured low high verdict data protocol command title unit reason margin".split()
 REPRODUCED, BETTER, WORSE = "reproduced", "better", "worse"
 INCONCLUSIVE, NOT_COMPARABLE = "inconclusive", "not comparable"
+EDITED = "@edited"  # ends the name of a claim that the reader's code scored, unless they also trained its model
+OWN_SUFFIXES = ("@smoke", "@quick", "@saved", "@full", EDITED)
 
 # The units that the kit's own claims use.
 PERCENT, POINTS, SQUARED_ERROR = "%", "points", "squared error"
-_RANGES = {PERCENT: (0.0, 100.0), SQUARED_ERROR: (0.0, math.inf)}
+_POSSIBLE = {PERCENT: (0.0, 100.0), SQUARED_ERROR: (0.0, math.inf)}
 
 
 class Estimate(NamedTuple):
@@ -26,39 +33,18 @@ class Estimate(NamedTuple):
     high: float
 
 
-class Judgement(NamedTuple):
-    """A verdict, and one sentence that says why."""
+class Published(NamedTuple):
+    """A row of published.csv."""
 
-    verdict: str
-    reason: str
-
-
-class Samples(NamedTuple):
-    """The score of each test episode, by which `fslkit compare` pairs two runs."""
-
-    values: ArrayLike  # (episode,)
-    drawn_from: object  # whatever decides which episodes these are; equal in two runs only if the episodes are
-    weights: ArrayLike | None = None  # (episode,), their sizes
-
-
-@dataclass(frozen=True)
-class Claim:
-    """A row of claims.csv. `seeds` holds the score of each training seed, if there are several.
-
-    `measure` says what is measured without naming the model, for a table that sets several models side by side.
-    """
-
-    name: str
     title: str
     unit: str
-    published: float | None
-    measured: Estimate
-    judgement: Judgement
+    value: float
+    margin: float
+    higher_is_better: bool
     data: str
-    protocol: str
-    seeds: Sequence[float] = ()
-    samples: Samples | None = None
-    measure: str = ""
+    settings: dict[str, Any]  # those under which the figure applies
+    source: str
+    link: str
 
 
 def estimate(samples: ArrayLike, weights: ArrayLike | None = None, unit: str = "") -> Estimate:
@@ -69,30 +55,77 @@ def estimate(samples: ArrayLike, weights: ArrayLike | None = None, unit: str = "
     values = np.asarray(samples, dtype=float)
     if values.ndim != 1 or len(values) < 2:
         raise ValueError(f"An interval needs a row of two or more samples, not an array of shape {values.shape}.")
+    if not np.isfinite(values).all():
+        return Estimate(math.nan, math.nan, math.nan)
     n = len(values)
     shares = np.ones(n) if weights is None else np.asarray(weights, dtype=float)
     shares = shares / shares.sum()
     mean = shares @ values
-    error = np.sqrt(n / (n - 1) * np.sum((shares * (values - mean)) ** 2))
-    half_width = _students_t(n) * error
-    lowest, highest = _RANGES.get(unit, (-math.inf, math.inf))
+    standard_error = np.sqrt(n / (n - 1) * np.sum((shares * (values - mean)) ** 2))
+    half_width = stdtrit(n - 1, 0.975) * standard_error
+    lowest, highest = _POSSIBLE.get(unit, (-math.inf, math.inf))
     return Estimate(*np.clip([mean, mean - half_width, mean + half_width], lowest, highest).tolist())
 
 
-def _students_t(n_samples: int) -> float:
-    """How many standard errors make half of a 95% interval."""
-    return stdtrit(n_samples - 1, 0.975)
+def published(claim: str) -> Published | None:
+    """The row for a claim's whole name, or else for that name without its suffix."""
+    with PUBLISHED.open(encoding="utf-8", newline="") as file:
+        rows = {row["claim"]: row for row in csv.DictReader(file)}
+    row = rows.get(claim) or rows.get(claim.partition("@")[0])
+    if row is None:
+        return None
+    pairs = (setting.partition("=") for setting in row["settings"].split(";") if setting.strip())
+    settings = {name.strip(): _value(text.strip()) for name, _, text in pairs}
+    numbers = float(row["value"]), float(row["margin"]), row["better"] == "higher"
+    return Published(row["title"], row["unit"], *numbers, row["data"], settings, row["source"], row["link"])
 
 
-def verdict(published: float, measured: Estimate, tolerance: float = 0.0, lower_is_better: bool = False) -> str:
-    """`reproduced` if the published figure is within `tolerance` of the interval, or else `better` or `worse`."""
-    if measured.low - tolerance <= published <= measured.high + tolerance:
-        return REPRODUCED
-    return BETTER if (measured.mean < published if lower_is_better else measured.mean > published) else WORSE
+def departure(figure: Published, data: str, settings: Mapping[str, Any]) -> str | None:
+    """How a measurement's data or settings are not the source's, if they are not."""
+    if data != figure.data:
+        return f"it was measured on {data}, and the published figure on {figure.data}"
+    changes = [
+        f"{name} is {settings.get(name)} and not {value}"
+        for name, value in figure.settings.items()
+        if settings.get(name) != value
+    ]
+    return f"it departs from the source's protocol: {', '.join(changes)}" if changes else None
 
 
-def sign_verdict(gain: Estimate) -> str:
-    """For a published gain, measured on other real features: only an interval that is clear of 0 can tell."""
-    if gain.low > 0:
-        return REPRODUCED
-    return WORSE if gain.high < 0 else INCONCLUSIVE
+def judge(figure: Published | None, measured: Estimate, why_not: str | None = None) -> tuple[str, str]:
+    """The verdict, and a sentence that says why. `why_not` is any reason that the two figures do not compare.
+
+    The band is the published value ± its margin, and the verdict says where the interval lies.
+    """
+    if not why_not and not math.isfinite(measured.mean):
+        why_not = "some scores are not finite numbers, so the model has diverged"
+    if why_not or figure is None:
+        why_not = why_not or "nothing is published for it, so it is a measurement of our own"
+        return NOT_COMPARABLE, f"{why_not[0].upper()}{why_not[1:]}."
+
+    low, high = figure.value - figure.margin, figure.value + figure.margin
+    if low <= measured.low and measured.high <= high:
+        verdict, where = REPRODUCED, "lies inside"
+    elif measured.low > high:
+        verdict, where = BETTER if figure.higher_is_better else WORSE, "lies above"
+    elif measured.high < low:
+        verdict, where = WORSE if figure.higher_is_better else BETTER, "lies below"
+    else:
+        verdict, where = INCONCLUSIVE, "crosses the edge of"
+    interval = f"{_rounded(measured.low)} to {_rounded(measured.high)}"
+    return verdict, f"The interval, {interval}, {where} the band of {figure.value:g} ± {figure.margin:g}."
+
+
+def is_own(claim: str) -> bool:
+    """Whether a claim is about a model that its run trained, or about the reader's code."""
+    return claim.endswith(OWN_SUFFIXES)
+
+
+def _value(text: str) -> Any:
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text
+
+
+def _rounded(value: float) -> str:
+    return f"{value:.2f}" if abs(value) >= 1 else f"{value:.3f}"

@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ FORMAT = 1
 def choose_folder(out: str | None, notebooks: Sequence[str], settings: dict[str, Any]) -> Path:
     """`out` if given. Otherwise the same command's unfinished folder if it has one, or else a new folder."""
     if out is None:
-        return next(_open_folders(notebooks, settings))
+        return next(open_folders(notebooks, settings))
     folder = Path(out).expanduser().resolve()
     shipped = folder.is_relative_to(_files.WEIGHTS) or folder.is_relative_to(_files.RESULTS)
     if shipped and not folder.is_relative_to(_files.RESULTS / "runs"):
@@ -39,13 +39,13 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def find_run(path: str, notebook: str) -> tuple[Path, dict[str, Any]]:
-    """The folder and record of a notebook's finished run, given that folder or the one above it."""
+def find_run(path: str, notebook: str, finished: bool = True) -> tuple[Path, dict[str, Any]]:
+    """The folder and record of a notebook's run, given that folder or the one above it."""
     for folder in (Path(path).expanduser() / notebook, Path(path).expanduser()):
         record = read_record(folder)
-        if record and record["notebook"] == notebook and record["finished"]:
+        if record and record["notebook"] == notebook and (record["finished"] or not finished):
             return folder, record
-    raise FileNotFoundError(f"{Path(path).expanduser().resolve()} holds no finished run of {notebook}.")
+    raise FileNotFoundError(f"{Path(path).expanduser().resolve()} holds no {'finished ' * finished}run of {notebook}.")
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
@@ -53,25 +53,48 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
     _files.write_text(folder / "run.json", json.dumps({"format": FORMAT} | record, indent=1, ensure_ascii=False) + "\n")
 
 
-def _open_folders(notebooks: Sequence[str], settings: dict[str, Any]) -> Iterator[Path]:
+def relative(value: Any) -> Any:
+    """Plain data with no absolute path in it, since records are passed on and a path can name its owner."""
+    if isinstance(value, dict):
+        return {relative(key): relative(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [relative(item) for item in value]
+    if not isinstance(value, str) or not os.path.isabs(value):
+        return value
+    path = Path(value)
+    if path.is_relative_to(Path.home()) and not path.is_relative_to(Path.cwd()):
+        return f"~/{path.relative_to(Path.home()).as_posix()}"
+    return Path(os.path.relpath(path)).as_posix() if path.drive == Path.cwd().drive else path.name
+
+
+def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How two runs' settings differ. A parameter that only one of them has is no difference."""
+    before, now = relative(dict(before)), relative(dict(now))
+    return [f"{name}={old!r}, not {now[name]!r}" for name, old in before.items() if now.get(name, old) != old]
+
+
+def open_folders(notebooks: Sequence[str], settings: dict[str, Any]) -> Iterator[Path]:
     """The folders in which this command could go on, or begin."""
     request = json.dumps([sorted(notebooks), settings, os.environ.get("FSLKIT_DATA")], sort_keys=True)
     stem = f"{settings['profile']}-{_files.digest(request)[:6]}"
     for number in itertools.count(1):
         root = _files.runs_folder() / f"{stem}-{number}"
         folders = [root / name for name in notebooks]
-        if not all(map(_finished, folders)) and not any(map(_has_lost_its_record, folders)):
+        if not all(map(is_finished, folders)) and not any(map(has_lost_its_record, folders)):
             yield root
 
 
-def _has_work(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("checkpoints", "metrics.csv"))
+def has_work(folder: Path) -> bool:
+    """Whether a notebook's folder holds anything that took time to make."""
+    return is_finished(folder) or any((folder / name).exists() for name in ("checkpoints", "weights", "metrics.csv"))
 
 
-def _has_lost_its_record(folder: Path) -> bool:
-    return _has_work(folder) and read_record(folder) is None
+def has_lost_its_record(folder: Path) -> bool:
+    """Whether it holds work, and nothing that says how the work was made."""
+    return has_work(folder) and read_record(folder) is None
 
 
-def _finished(folder: Path) -> bool:
+def is_finished(folder: Path) -> bool:
+    """Whether a notebook has run to its end in this folder."""
     record = read_record(folder)
     return record is not None and record["finished"]

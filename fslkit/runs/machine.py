@@ -1,12 +1,14 @@
 """What the machine offers, and how to get the most from it."""
 
 import ctypes
+import functools
 import platform
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from fslkit import _files
 from fslkit.runs.parameters import ParameterError
 
 LIBRARIES = ("fslkit", "torch", "torchvision", "timm", "numpy", "pandas", "scikit-learn", "papermill")
@@ -33,11 +35,10 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def _identity() -> list[Any]:
-    """What tells this machine from one that rounds otherwise. Containers on unlike CPUs can share a host name."""
-    name_and_features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch has none
-    vector_unit = torch.backends.cpu.get_cpu_capability()
-    return [platform.node(), vector_unit, has_bfloat16(torch.device("cpu")), sorted(name_and_features.items())]
+@functools.cache
+def kit() -> str:
+    """A digest of the package's source, which tells two runs of one command apart if the package changed between."""
+    return _files.digest(repr([path.read_bytes() for path in sorted(_files.PACKAGE.rglob("*.py"))]))
 
 
 def keep_freed_memory() -> None:

@@ -1,18 +1,24 @@
-"""Check a notebook's parameters before any work.
+"""Read the parameters that a cell declares, and check values against them before any work.
 
-papermill only warns of a name that it does not know, and passes `false` and `[1,5]` as strings. A rule here is a
-function that converts one value, or raises a ValueError that says what is allowed.
+papermill only warns of a name that it does not know, and passes `false` and `[1,5]` as text.
 """
 
 import ast
 import difflib
 import math
-from collections.abc import Callable, Iterable, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-Rule = Callable[[Any], Any]
+from fslkit.runs import statements
+
 PROFILES = ("smoke", "quick", "saved", "full")
+PAPERMILLS_HEADING = "# Parameters\n"  # the first line of the cell that it adds below the notebook's own
+YES, NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+# An interval such as "(0, 1]", a list of choices, or a function that raises a ValueError saying what a value must be.
+Range = str | Sequence[Any] | Callable[[Any], Any]
 
 
 class ParameterError(ValueError):
@@ -24,33 +30,59 @@ class ParameterError(ValueError):
 
 
 class Parameter(NamedTuple):
-    """The value in the kit's own notebook, and the rule for any other."""
+    """A line of a parameters cell. A default of None also allows None."""
 
     default: Any
-    rule: Rule
+    kind: str  # such as "int" or "list[float]"; with any other than bool, int, float and str, a value stays as it is
 
 
-def check(namespace: dict[str, Any], **rules: Rule) -> dict[str, Any]:
-    """For a notebook with no protocol: convert the parameters in its `globals()`, in place, and return them.
+COMMON = {  # every notebook has these, whether or not its parameters cell does
+    "profile": Parameter("quick", "str"),
+    "seed": Parameter(0, "int"),
+    "out": Parameter(None, "str"),
+    "device": Parameter("auto", "str"),
+    "resume_from": Parameter(None, "str"),
+}
+COMMON_RANGES: dict[str, Range] = {
+    "profile": PROFILES,
+    "seed": "[0, 2147483647]",
+    "device": ("auto", "cpu", "cuda", "mps"),
+}
 
-    `profile`, `seed`, `out` and `device` need no rule. Names are checked in the cells just above that open with
-    "# Parameters": the notebook's own, and the one that papermill adds.
-    """
-    rules = {name: parameter.rule for name, parameter in COMMON.items()} | rules
-    for cell in namespace.get("In", [])[-3:-1]:
-        if cell.startswith("# Parameters\n"):
-            check_names(_assigned_names(cell), rules)
-    for name, rule in rules.items():
-        namespace[name] = convert(name, namespace[name], rule)
-    return {name: namespace[name] for name in rules}
+
+def declared_in(cell: str) -> dict[str, Parameter]:
+    """A parameter for each line `name = default` or `name: type = default`. An expression stays text, of no type."""
+    declared = {}
+    for statement in statements.of_cell(cell):
+        match statement.node:
+            case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as value):
+                declared[name] = Parameter(_literal(value).default, ast.unparse(annotation).removesuffix(" | None"))
+            case ast.Assign([ast.Name(name)], value):
+                declared[name] = _literal(value)
+    return declared
 
 
-def convert(name: str, value: Any, rule: Rule) -> Any:
-    """Apply a rule, or refuse the value by name."""
+def kind_of(value: Any) -> str:
+    """The type that a default stands for."""
+    if isinstance(value, list) and value:
+        return f"list[{'float' if any(isinstance(item, float) for item in value) else type(value[0]).__name__}]"
+    return type(value).__name__
+
+
+def convert(name: str, value: Any, parameter: Parameter, allowed: Range | None = None) -> Any:
+    """The value that was meant, or a refusal that names the parameter and says what it allows."""
+    if parameter.default is None and str(value).strip().lower() in ("none", "null"):
+        return None
     try:
-        return rule(value)
+        if not parameter.kind.startswith("list["):
+            return _one(value, parameter.kind, allowed)
+        items = value if isinstance(value, list | tuple | range) else str(value).strip().strip("[](),").split(",")
+        items = [item.strip(" '\"") if isinstance(item, str) else item for item in items or [""]]
+        return [_one(item, parameter.kind[len("list[") : -1], allowed) for item in items]
     except ValueError as error:
-        raise ParameterError(f"{name}={value!r} is not allowed: it must be {error}.") from None
+        several = "one or more values, separated by commas, each " * parameter.kind.startswith("list[")
+        shown = repr(value) if isinstance(value, str) else reprlib.repr(value)
+        raise ParameterError(f"{name}={shown} is not allowed: it must be {several}{error}.") from None
 
 
 def check_names(names: Iterable[str], known: Iterable[str], kind: str = "parameter") -> None:
@@ -63,135 +95,55 @@ def check_names(names: Iterable[str], known: Iterable[str], kind: str = "paramet
             raise ParameterError(f"Unknown {kind} {name!r}.{advice} The {kind}s are: {', '.join(known)}.")
 
 
-def _assigned_names(cell: str) -> list[str]:
-    """Read as text, since papermill writes a name such as `n-way` or `lambda` without asking whether it is Python."""
-    lines = (line.partition(" = ") for line in cell.splitlines() if not line.startswith(("#", " ")))
-    return [name for name, equals, _ in lines if equals]
+def _one(value: Any, kind: str, allowed: Range | None) -> Any:
+    if isinstance(allowed, list | tuple):
+        choices = {str(choice).lower(): choice for choice in allowed}
+        if str(value).strip().lower() not in choices:
+            raise ValueError("one of " + ", ".join(map(str, allowed)))
+        return choices[str(value).strip().lower()]
+    if kind in ("int", "float"):
+        value = _number(value, kind == "int", allowed if isinstance(allowed, str) else "(-inf, inf)")
+    elif kind == "bool":
+        if str(value).strip().lower() not in YES + NO:
+            raise ValueError("true or false")
+        value = str(value).strip().lower() in YES
+    elif kind == "str":  # papermill turns a name such as 2024 into a number
+        if not isinstance(value, str | int | float | Path) or not str(value).strip():
+            raise ValueError("some text")
+        value = str(Path(value).expanduser() if str(value).startswith("~/") else value)  # type: ignore[arg-type]
+    elif isinstance(value, str):  # `fslkit run` passes every value as text
+        value = _literal_text(value)
+    return allowed(value) if callable(allowed) else value
 
 
-def defaults(notebook: Path) -> dict[str, Any]:
-    """The parameters of a notebook file, with their default values."""
-    from papermill import inspect_notebook
+def _number(value: Any, whole: bool, interval: str) -> int | float:
+    low, high = map(float, interval[1:-1].split(","))
+    with_low, with_high = interval.startswith("["), interval.endswith("]")
+    try:
+        number = float(str(value))
+    except ValueError:
+        number = math.nan
+    inside = low < number < high or (with_low and number == low) or (with_high and number == high)
+    if inside and (number.is_integer() or not whole):
+        return int(number) if whole else number
 
-    declared = inspect_notebook(_for_papermill(notebook))
-    return {name: _literal(about["default"]) for name, about in declared.items()}
+    bounds = [f" {'at least' if with_low else 'above'} {low:,.10g}"] * math.isfinite(low)
+    bounds += [f" {'at most' if with_high else 'below'} {high:,.10g}"] * math.isfinite(high)
+    if len(bounds) == 2 and with_low and with_high:
+        bounds = [f" from {low:,.10g} to {high:,.10g}"]
+    raise ValueError(("a whole number" if whole else "a number") + " and".join(bounds))
 
 
-def _for_papermill(file: Path) -> str:
-    """papermill takes a path for a template, and would fill in anything between braces."""
-    return str(file).replace("{", "{{").replace("}", "}}")
+def _literal(node: ast.expr) -> Parameter:
+    try:
+        value = ast.literal_eval(node)
+    except ValueError:
+        return Parameter(ast.unparse(node), "")
+    return Parameter(value, kind_of(value))
 
 
-def _literal(text: str) -> Any:
-    """The value of a literal. An expression, such as 1 / 12, stays text."""
+def _literal_text(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
-
-
-def given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that were not left at None."""
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def fill(settings: Mapping[str, Any], fallbacks: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that `fallbacks` names, with each None replaced by its fallback."""
-    return {name: fallback if settings[name] is None else settings[name] for name, fallback in fallbacks.items()}
-
-
-def optional(rule: Rule) -> Rule:
-    """None, or what `rule` allows."""
-    return lambda value: None if str(value).strip().lower() in ("none", "null") else rule(value)
-
-
-def one_of(*choices: str) -> Rule:
-    """One of these words, in any case."""
-
-    def rule(value: Any) -> str:
-        word = str(value).strip().lower()
-        if word not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return word
-
-    return rule
-
-
-def word_or_folder(*choices: str) -> Rule:
-    """One of these words, or the path of a folder that exists."""
-
-    def rule(value: Any) -> str:
-        if str(value).strip().lower() in choices:
-            return one_of(*choices)(value)
-        if not str(value).strip() or not Path(str(value)).expanduser().is_dir():
-            raise ValueError(f"one of {', '.join(choices)}, or a folder that exists (from {Path.cwd()})")
-        return str(value)
-
-    return rule
-
-
-def flag(value: Any) -> bool:
-    """True or false, however it is usually spelt."""
-    word = str(value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("true or false")
-    return word in ("true", "yes", "on", "1")
-
-
-def path(value: Any) -> str:
-    """A path. papermill turns a name such as 2024 into a number."""
-    if not str(value).strip():
-        raise ValueError("a path")
-    return str(value)
-
-
-def whole(low: int, high: int = 10**7) -> Rule:
-    """A whole number from `low` to `high`."""
-
-    def rule(value: Any) -> int:
-        if not (low <= _float(value) <= high and _float(value).is_integer()):
-            raise ValueError(f"a whole number from {low} to {high:,}")
-        return int(_float(value))
-
-    return rule
-
-
-def number(low: float, high: float, ends: bool = False) -> Rule:
-    """A number between `low` and `high`, which are themselves allowed only with `ends`."""
-
-    def rule(value: Any) -> float:
-        if not (low < _float(value) < high or ends and _float(value) in (low, high)):
-            raise ValueError(
-                f"a number from {low:g} to {high:g}" if ends else f"a number above {low:g} and below {high:g}"
-            )
-        return _float(value)
-
-    return rule
-
-
-def several(rule: Rule) -> Rule:
-    """One or more values, as a list or as text such as "[1, 5]" or "1,5". Returns them sorted, each once."""
-
-    def convert(value: Any) -> list[Any]:
-        items = value if isinstance(value, list | tuple | range) else str(value).strip().strip("[](),").split(",")
-        try:
-            return sorted({rule(item.strip(" '\"") if isinstance(item, str) else item) for item in items or [""]})
-        except ValueError as error:
-            raise ValueError(f"one or more values, separated by commas, each {error}") from None
-
-    return convert
-
-
-def _float(value: Any) -> float:
-    try:
-        return float(str(value))
-    except ValueError:
-        return math.nan
-
-
-COMMON = {  # every notebook has these
-    "profile": Parameter("quick", one_of(*PROFILES)),
-    "seed": Parameter(0, whole(0, 2**31 - 1)),
-    "out": Parameter(None, optional(path)),
-    "device": Parameter("auto", one_of("auto", "cpu", "cuda", "mps")),
-}

@@ -1,4 +1,4 @@
-"""The stored formats of tensors: weights and checkpoints. Both carry a version, and load without running code."""
+"""The stored formats of weights, scores and checkpoints. Each has a version, and loads without running code."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fslkit import _files
 
-FORMAT = 1  # of weights
-CHECKPOINT_FORMAT = 2
+FORMAT = 1  # of weights and of scores
+CHECKPOINT_FORMAT = 3
 
 
 class Damaged(ValueError):
@@ -57,9 +57,20 @@ def shipped_weights(name: str) -> Weights | None:
     return load_weights(path) if path.exists() else None
 
 
-def all_shipped_weights(folder: str) -> list[Weights]:
-    """Every shipped weights file in a folder such as "moca/stream.study", in the order of their names."""
-    return [load_weights(path) for path in sorted((_files.WEIGHTS / folder).glob("*.pt"))]
+def find_shipped(folder: str, **settings: Any) -> list[Weights]:
+    """The shipped weights in a folder such as "moca/stream.study" that were made with these settings, in name order.
+
+    `folder` may also name one file, without its suffix.
+    """
+    one_file = _files.WEIGHTS / f"{folder}.pt"
+    paths = [one_file] if one_file.exists() else sorted((_files.WEIGHTS / folder).glob("*.pt"))
+    return [weights for weights in map(load_weights, paths) if _holds(weights.about, settings)]
+
+
+def _holds(stored: Any, wanted: Any) -> bool:
+    if isinstance(stored, dict) and isinstance(wanted, dict):
+        return all(name in stored and _holds(stored[name], value) for name, value in wanted.items())
+    return stored == wanted
 
 
 def shipped_table(name: str) -> pd.DataFrame:

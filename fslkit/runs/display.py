@@ -5,14 +5,15 @@ import html
 import io
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import matplotlib
-from IPython import get_ipython
 from IPython.display import Video, display
 from matplotlib.figure import Figure
 
 from fslkit.plots import videos
+from fslkit.runs import kernel
 
 DOTS_PER_INCH = 110
 
@@ -53,11 +54,13 @@ def video(mp4: bytes, caption: str) -> None:
 
 def slider(draw: Callable[[Any], Figure], name: str, values: Sequence[Any], start: Any, caption: str) -> None:
     """The picture is an ordinary output that the slider replaces, so a saved notebook needs no widget state."""
-    if not _has_a_reader():
+    if not kernel.has_a_reader():
         picture(png(draw(start)), f"{caption} Here {name} = {start}. Run the notebook yourself to get the slider.")
         return
 
     import ipywidgets
+
+    draw = _with_todays_variables(draw)  # so that the slider still works after a later cell has reused a name
 
     def show(output: Callable[..., Any], value: Any) -> Any:
         return _show(output, png(draw(value)), f"{caption} Here {name} = {value}.")
@@ -82,7 +85,18 @@ def _show(output: Callable[..., Any], content: bytes, alt: str) -> Any:
     return output(bundle, raw=True, metadata={"image/png": {"alt": alt}})
 
 
-def _has_a_reader() -> bool:
-    """Whether a person is running the cells. papermill and nbconvert tell the kernel that nobody can type."""
-    request = getattr(get_ipython(), "parent_header", {})
-    return bool(request.get("content", {}).get("allow_stdin"))
+def _with_todays_variables(draw: Callable[[Any], Figure]) -> Callable[[Any], Figure]:
+    """A copy of a notebook's function that keeps seeing the notebook's variables as they are now."""
+    if not isinstance(draw, FunctionType):
+        return draw
+    variables = dict(draw.__globals__)
+
+    def copied(function: FunctionType) -> FunctionType:
+        twin = FunctionType(function.__code__, variables, None, function.__defaults__, function.__closure__)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    for name, value in draw.__globals__.items():
+        if isinstance(value, FunctionType) and value.__globals__ is draw.__globals__:
+            variables[name] = copied(value)
+    return copied(draw)

@@ -13,8 +13,8 @@ from distributed.comm import get_address_host
 from distributed.system import MEMORY_LIMIT
 from filelock import FileLock, Timeout
 
-from fslkit.runs import _provenance, execute, layout, report
-from fslkit.runs._lanes import THREAD_VARIABLES
+from fslkit.runs import execute, kernel, layout, report
+from fslkit.runs.lanes import THREAD_VARIABLES
 
 PASSED_ON = ("FSLKIT_DATA", "FSLKIT_OFFLINE", "FSLKIT_CACHE")
 
@@ -29,7 +29,7 @@ class Context(NamedTuple):
     @classmethod
     def of(cls, source: Path) -> Self:
         names = [name for name in PASSED_ON if name in os.environ]
-        environment = {name: os.environ[name] for name in names} | {_provenance.NOTEBOOK_VARIABLE: str(source)}
+        environment = {name: os.environ[name] for name in names} | {kernel.NOTEBOOK_VARIABLE: str(source)}
         if n_threads := os.environ.get("OMP_NUM_THREADS"):
             environment |= {name: os.environ.get(name, n_threads) for name in THREAD_VARIABLES}
         return cls(source.read_bytes(), Path.cwd(), environment)
@@ -42,7 +42,7 @@ def run(context: Context, values: dict[str, str], folder: Path) -> str | None:
     folder.mkdir(parents=True, exist_ok=True)
     with suppress(Timeout), FileLock(folder / ".lock", timeout=60):
         pass  # the kernel of a killed worker lives on for a moment
-    if is_done(folder):
+    if layout.is_finished(folder):
         return None
     # The user's thread counts beat an equal share. A worker's own do not, since Dask sets those to 1 by itself.
     environment = share(get_worker().address, get_client().nthreads(), CPU_COUNT, _gpus()) | context.environment
@@ -54,11 +54,6 @@ def run(context: Context, values: dict[str, str], folder: Path) -> str | None:
         error = execute.execute(source, values | {"out": str(folder.parent)}, folder, log, environment, cwd)
     report.write(folder.parent, {folder.name: error} if error else {})
     return error
-
-
-def is_done(folder: Path) -> bool:
-    """Whether the notebook has finished."""
-    return layout._finished(folder)
 
 
 def share(address: str, slots: Mapping[str, int], n_cores: int, gpus: Sequence[str]) -> dict[str, str]:
