@@ -5,7 +5,7 @@ BIN := $(ENV)/bin
 COLAB := .venv-colab
 OLDEST := .venv-oldest
 
-.PHONY: reproduce test test-colab test-oldest lab notebooks learn2learn
+.PHONY: reproduce test test-colab test-oldest test-gpu lab notebooks learn2learn
 
 reproduce: $(ENV)/.fslkit
 	$(BIN)/fslkit run $(ARGS)
@@ -25,8 +25,14 @@ test-colab: $(COLAB)/.fslkit
 test-oldest: $(OLDEST)/.fslkit
 	$(OLDEST)/bin/pytest -n 2 --dist worksteal $(ARGS)
 
+# Every notebook on the GPU, held to the CPU's results. It needs no network, and fails if there is no GPU.
+test-gpu: $(ENV)/.fslkit
+	$(BIN)/python tools/check_gpu.py $(ARGS)
+
+# Serves the whole repository, so that the notebooks' links to the manual work. tools/lab shows those pages rendered.
 lab: $(ENV)/.fslkit
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab notebooks $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.app_settings_dir=tools/lab \
+		--LabApp.default_url=/lab/tree/notebooks/start_here.ipynb $(ARGS)
 
 notebooks: $(ENV)/.fslkit
 	rm -rf results/runs/notebooks

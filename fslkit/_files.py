@@ -7,9 +7,10 @@ import pickle
 import re
 import shutil
 import socket
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,10 @@ _PARTIAL = ".partial-"  # a scratch folder is named .partial-HOST-PID-RANDOM, af
 _HOST = hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:8]
 _ABANDONED_AFTER_SECONDS = 24 * 60 * 60
 _SIGNED_NUMBER = re.compile(r"[+-](?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?")
+_BEFORE_A_PATH = r"^|[^\w/+.~-]|file://|\x1b\[[\d;]*m"  # not part of a URL or of base 64; the last is a colour code
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_NO_ROOM = (*_NO_SPACE, errno.EFBIG)  # the last is a limit on the size of one file
+_REPLACE_PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0)  # seconds
 _TORCH_WRITE_FAILED = re.compile("PytorchStreamWriter failed|unexpected pos|iostream error")
 
 
@@ -95,7 +99,7 @@ def runs_folder() -> Path:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` only if the block succeeds.
 
-    A full disk or a folder that cannot be written raises an OSError that names `path` and the remedy.
+    A full disk, a file too large or a folder that cannot be written raises an OSError that names `path` and the remedy.
     """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,15 +111,25 @@ def atomic(path: Path) -> Iterator[Path]:
         draft = Path(scratch.name) / path.name
         try:
             yield draft
-            draft.replace(path)
+            _replace(draft, path)
         except OSError as error:
-            if error.errno in _NO_SPACE:
+            if error.errno in _NO_ROOM:
                 raise _cannot_write(path, error) from error
             raise
         except RuntimeError as error:
-            if _TORCH_WRITE_FAILED.search(str(error)):  # torch.save reports a full disk so, without the errno
-                raise _cannot_write(path, OSError(errno.ENOSPC, "The disk seems to be full")) from error
+            if _TORCH_WRITE_FAILED.search(str(error)):  # torch.save reports a failed write so, without the errno
+                cause = OSError(errno.ENOSPC, "The disk is full, or the file is larger than this system allows")
+                raise _cannot_write(path, cause) from error
             raise
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses to replace a file while another program has it open, which is often for a moment only."""
+    for pause in _REPLACE_PAUSES:
+        with suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(pause)
+    raise _CannotWrite(f"Cannot replace {path}: it is protected, or open in another program. Close it and try again.")
 
 
 def _clear_abandoned(folder: Path) -> None:
@@ -242,6 +256,50 @@ def short(path: Path) -> str:
     """A path as it is best shown: from the working folder, or from the checkout, if it lies below one."""
     base = next((base for base in (Path.cwd(), HOME) if path.is_relative_to(base)), None)
     return os.fspath(path.relative_to(base) if base else path)
+
+
+def without_paths(data: Any, root: Path, others: Iterable[Path] = ()) -> Any:
+    """Text, or lists and dicts that hold text, with none of this machine's folders in it, so that it can be passed on.
+
+    A path below the run's `root` or the working folder becomes relative. The home folder becomes `~`. The folders of
+    Python, the kit, its data and any `others` become `...`.
+    """
+    hidden = [
+        *others,
+        PACKAGE.parent,
+        sys.prefix,
+        sys.base_prefix,
+        tempfile.gettempdir(),
+        cache_folder(),
+        runs_folder(),
+    ]
+    hidden += filter(os.path.isabs, [os.environ.get("FSLKIT_DATA", "")])
+    marks = dict.fromkeys(map(Path, hidden), "...") | {Path.home(): "~", Path.cwd(): ".", root.absolute(): "."}
+    spellings = {
+        spelling: mark
+        for folder, mark in marks.items()
+        for form in (folder, folder.resolve())
+        for spelling in (str(form), form.as_posix(), str(form).replace("\\", "\\\\"))  # a repr doubles backslashes
+        if form.name  # a file system's root begins every path
+    }
+    longest_first = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    pattern = re.compile(rf"({_BEFORE_A_PATH})({longest_first})(?![\w-]|\.\w)")
+
+    def cleaned(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: cleaned(value) for key, value in item.items()}
+        if isinstance(item, list):
+            return [cleaned(value) for value in item]
+        if isinstance(item, str) and any(spelling in item for spelling in spellings):  # few pictures pass this
+            return pattern.sub(lambda found: found[1] + spellings[found[2]], item)
+        return item
+
+    return cleaned(data)
+
+
+def folders_of(values: Iterable[Any]) -> list[Path]:
+    """The folder that holds each of these values that is an absolute path."""
+    return [Path(value).parent for value in values if isinstance(value, str) and os.path.isabs(value)]
 
 
 def digest(text: str) -> str:

@@ -11,11 +11,12 @@ import pytest
 from bs4 import BeautifulSoup
 from scipy import stats
 
+import fslkit
 from fslkit import _files, cli
 from fslkit.apply import compare
-from fslkit.runs import _line_up, layout
-from fslkit.runs.claims import Claim, Judgement, Samples, estimate
-from fslkit.runs.run import Run
+from fslkit.runs import layout
+from fslkit.runs.claims import estimate
+from fslkit.runs.comparison import line_up
 
 NAME = "maml.study.5w5s@quick"
 EPISODES = np.array([60.0, 90.0, 70.0, 80.0])
@@ -79,13 +80,16 @@ def test_other_episodes_are_not_paired(other):
     assert table.paired[1] == "not paired" and table.difference.isna().all()
 
 
-def test_the_samples_that_a_run_stores_are_paired():
-    for gain in (0, 2):
-        run = Run("toy", {"profile": "quick", "seed": 0, "device": "cpu", "out": f"run{gain}", "gain": gain})
-        scores, about = EPISODES + gain, (Judgement("better", ""), "data", "protocol")
-        run.add_claim(Claim("=toy@quick", "Toy", "%", None, estimate(scores), *about, samples=Samples(scores, 7)))
-        run.finish(pd.DataFrame())
-    assert compared("run0", "run2").difference[1] == 2
+def test_the_samples_that_a_run_stores_are_paired_if_the_episodes_are_the_same():
+    for gain, episodes in [(0, "these"), (2, "these"), (3, "others")]:
+        cells = [f"gain = {gain}\nout = 'run{gain}'", "run, plan = fslkit.open_run(globals(), name='toy')"]
+        cells += [f"run.claim('=toy', EPISODES + plan.gain, episodes={episodes!r})", "run.finish()"]
+        namespace = {"fslkit": fslkit, "EPISODES": EPISODES, "_ih": []}
+        for cell in cells:
+            namespace["_ih"].append(cell)
+            exec(cell, namespace)
+    table = compared("run0", "run2", "run3")
+    assert table.difference[1] == 2 and table.paired[2] == "not paired"
 
 
 def test_an_ablation_is_named_by_its_one_change(capsys):
@@ -112,9 +116,11 @@ def test_a_sweep_keeps_the_order_of_its_grid():
 @pytest.mark.parametrize(
     ("first", "second", "settings"),
     [
-        ({"cell": "old"}, {"cell": "new", "seed": 1}, ["toy.ipynb (version 1)", "toy.ipynb (version 2)"]),
+        ({"cell": "old"}, {"cell": "new", "seed": 1}, ["toy.ipynb (edit 1)", "toy.ipynb (edit 2)"]),
         ({"cell": "same"}, {"cell": "same", "seed": 1}, ["all"]),
-        ({"cell": "old"}, {"cell": "new", "seed": 1, "record": {"kit": "upgraded"}, "added": 1}, ["all"]),
+        ({}, {"seed": 1, "record": {"edits": "0a"}}, ["toy.ipynb", "toy.ipynb (edit 1)"]),
+        ({"record": {"from": "a"}}, {"seed": 1, "record": {"from": "b"}}, ["all"]),
+        ({}, {"record": {"from": "a"}}, ["continued=False", "continued=True"]),
         ({}, {"record": {"source": "/copies/toy.ipynb"}}, ["toy.ipynb", "/copies/toy.ipynb"]),
         ({"record": {"kit": "a"}}, {"record": {"kit": "b"}}, ["kit=a", "kit=b"]),
         ({"record": {"data": {"real": "1"}}}, {"record": {"data": {"made": "2"}}}, ["data=real", "data=made"]),
@@ -123,6 +129,21 @@ def test_a_sweep_keeps_the_order_of_its_grid():
 )
 def test_what_sets_a_group_apart(first, second, settings):
     assert compared(write_run("a", **first), write_run("b", **second)).setting.tolist() == settings
+
+
+def test_an_upgrade_of_a_shipped_notebook_is_no_edit(monkeypatch):
+    monkeypatch.setattr(_files, "notebook_names", lambda: ["toy"])
+    upgraded = write_run("b", seed=1, cell="new", record={"kit": "upgraded"}, added=1)
+    assert compared(write_run("a", cell="old"), upgraded).setting.tolist() == ["all"]
+
+
+def test_only_its_own_earlier_output_is_replaced(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "_plot", lambda _, beside: beside.with_suffix(".pdf").write_text(beside.name))
+    command = ["compare", write_run("a"), write_run("b", lr=1), "--out"]
+    Path("paper.pdf").write_text("my paper")
+    assert cli.main([*command, "paper.csv"]) == 2 and "paper.pdf is in the way" in capsys.readouterr().err
+    assert Path("paper.pdf").read_text() == "my paper" and not Path("paper.csv").exists()
+    assert [cli.main([*command, name]) for name in ("t.csv", "t.tex", "t.csv")] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -135,11 +156,12 @@ def test_what_sets_a_group_apart(first, second, settings):
         ("m.h_0.1@quick m.h_0.5@quick", "m.h_0.2@quick", "m.h_0.1@quick m.h_0.5@quick m.h_0.2@quick"),
         ("m.b.x@quick m.b.x@generated", "m.b.x@generated m.b.x@released n", "m.b.x m.b.x"),
         ("m.b.x m.b.x@released", "m.b.x", "m.b.x m.b.x@released m.b.x"),
+        ("m.x@quick m.x m.y", "m.x@quick m.x@edited m.y", "m.x@quick m.x@quick m.x@edited m.x@edited"),
     ],
 )
 def test_claims_line_up(first, second, lines):
     rows = [(folder, name) for folder, names in enumerate([first, second]) for name in names.split()]
-    assert _line_up.line_up(pd.DataFrame(rows, columns=["folder", "claim"])).line.tolist() == lines.split()
+    assert line_up.line_up(pd.DataFrame(rows, columns=["folder", "claim"])).line.tolist() == lines.split()
 
 
 def test_users_text_stays_text(monkeypatch):

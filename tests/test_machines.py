@@ -5,6 +5,7 @@ import errno
 import io
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,6 @@ import torch
 from packaging.version import Version
 
 from fslkit import _files, cli
-from fslkit.datasets import sources
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -78,12 +78,6 @@ def test_a_cp1252_console_gets_an_escape_for_what_it_lacks(monkeypatch):
 
 
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("FSLKIT_CACHE", str(tmp_path / "moved"))
-    return tmp_path / "moved"
-
-
-@pytest.fixture
 def read_only(monkeypatch):
     """No folder can be made. Permissions would not do, as root ignores them."""
 
@@ -91,24 +85,6 @@ def read_only(monkeypatch):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
 
     monkeypatch.setattr(Path, "mkdir", refuse)
-
-
-def test_fslkit_cache_moves_downloads_and_caches(cache, monkeypatch):
-    monkeypatch.delenv("FSLKIT_OFFLINE")
-    sources.cached("thing", lambda: torch.ones(2))
-    sources.download("file", lambda draft: draft.write_text("content"), "")
-    assert (cache / "cache/thing.pt").exists() and sources.find("file") == cache / "file"
-    assert _files.user_cache() == cache
-    monkeypatch.delenv("FSLKIT_CACHE")
-    assert _files.cache_folder() == ROOT / "data" and _files.user_cache().name != "moved"
-
-
-def test_a_read_only_cache_ends_no_job(cache, read_only, monkeypatch, capsys):
-    assert sources.cached("thing", lambda: torch.ones(2)).tolist() == [1, 1]
-    assert re.fullmatch(r"Going on without the cache\. .*Read-only.* FSLKIT_CACHE\.\n", capsys.readouterr().out)
-    monkeypatch.delenv("FSLKIT_OFFLINE")
-    with pytest.raises(sources.DataUnavailable, match=r"Read-only.* FSLKIT_CACHE\.$"):
-        sources.download("file", lambda draft: pytest.fail("it began to download"), "")
 
 
 def test_a_read_only_checkout_names_the_settings_that_move_runs(read_only):
@@ -130,6 +106,72 @@ def test_a_full_disk_names_the_file_and_the_remedy_and_spares_the_old_file(write
         draft.symlink_to("/dev/full")
         write(torch.ones(size), draft)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "write", [torch.save, save_to_open_file, lambda tensor, path: path.write_bytes(tensor.numpy())]
+)
+def test_a_file_that_is_too_large_is_named(write, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"big\.pt: .*large"), _files.atomic(tmp_path / "big.pt") as draft:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+        try:
+            write(torch.ones(10**6), draft)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_file_that_a_reader_holds_open_is_waited_for_and_then_named(tmp_path, monkeypatch):
+    path, replace, refusals = tmp_path / "claims.csv", os.replace, [1, 2]
+
+    def as_on_windows(draft, target):
+        if refusals:
+            refusals.pop()
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    _files.write_text(path, "first")
+    refusals += range(100)
+    with pytest.raises(OSError, match=r"claims\.csv: .*open in another program"):
+        _files.write_text(path, "second")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "first"
+
+
+def test_a_command_replaces_only_what_it_wrote_and_nobody_has_changed(tmp_path):
+    table, plot = tmp_path / "new" / "out.csv", tmp_path / "new" / "out.png"
+
+    def refuses(command, *paths):
+        with pytest.raises(OSError, match=paths[-1].name), _files.claim_outputs(command, *paths):
+            pytest.fail("the work began")
+
+    with pytest.raises(ZeroDivisionError), _files.claim_outputs("stream", table, plot):
+        table.write_text("written before a failure")
+        raise ZeroDivisionError
+    with _files.claim_outputs("stream", table, plot):
+        table.write_text("second")
+    refuses("firth", table)
+    refuses("stream", table.parent)
+    refuses("stream", table, shutil.copyfile(table, plot))
+    table.write_text("edited")
+    refuses("stream", table)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("in /home/ann/my run/toy/a.png.", "in ./toy/a.png."),
+        ("'/home/ann/photos', /home/ann.", "'~/photos', ~."),
+        ("\x1b[0;32m/home/ann/a.py:3 file:///home/ann/a", "\x1b[0;32m~/a.py:3 file://~/a"),
+        ("/mnt/ann/scans/1.png", ".../scans/1.png"),
+        ("/home/anna https://example.org/home/ann 1/2", "/home/anna https://example.org/home/ann 1/2"),
+    ],
+)
+def test_text_loses_this_machines_folders(text, expected, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    others = _files.folders_of(["/mnt/ann/scans", "/top", "relative/path", 3])
+    assert _files.without_paths({"a": [text, 1]}, Path("/home/ann/my run"), others) == {"a": [expected, 1]}
 
 
 @pytest.mark.parametrize("error", [RuntimeError("shapes differ"), ConnectionResetError(errno.ECONNRESET, "reset")])

@@ -4,7 +4,7 @@ from bs4 import BeautifulSoup
 from nbformat import v4
 
 from fslkit import _files
-from fslkit.runs._notebook_page import to_html
+from fslkit.runs.report.notebook_page import to_html
 
 
 def page_of(*cells):

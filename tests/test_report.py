@@ -1,193 +1,116 @@
-"""The report's first screen follows from the run's verdicts."""
+"""The report, from records written by hand."""
 
-import html
-import re
-import threading
+import tarfile
+from pathlib import Path
 
+import nbformat
 import pandas as pd
 import pytest
-import torch
-from in_process import Session, make_light
+from bs4 import BeautifulSoup
 
-from fslkit import _files, maml
-from fslkit.datasets import omniglot, sources, study_files
-from fslkit.plots import charts
-from fslkit.protocols import _firth_summary, _maml_claims, _moca_summaries
-from fslkit.runs import _lanes, claims, execute, layout, notebooks, report
-from fslkit.runs.run import Run
-from fslkit.runs.summaries import Results
+from fslkit import _files
+from fslkit.plots import verdicts
+from fslkit.runs import claims, layout, notebooks, report
+from fslkit.runs.report import notebook_page
+
+CARD = {"title": "MAML", "about": "It learns to learn.", "links": {"The paper": "https://example.org/paper"}}
 
 
-def row(name, unit, published, measured, verdict, **more):
-    numbers = dict(published=published, measured=measured, low=measured, high=measured)
-    words = dict(title=name, unit=unit, verdict=verdict, reason="It is so.", protocol="")
-    return {name: {"claim": name, **numbers, **words, **more}}
-
-
-def first_screen(root):
-    page = (root / "report.html").read_text(encoding="utf-8")
-    sections = " ".join(re.findall(r"<section.*?</section>", page, re.DOTALL))
-    return html.unescape(re.sub(r"<[^>]*>", "", sections))
+@pytest.fixture(autouse=True)
+def light(monkeypatch):
+    monkeypatch.setattr(report, "CHART_DOTS_PER_INCH", 20)
 
 
 @pytest.fixture
-def light(monkeypatch, tmp_path_factory):
-    make_light(monkeypatch, tmp_path_factory.getbasetemp() / "cache")
+def cards(monkeypatch):
+    monkeypatch.setattr(notebooks, "metadata", lambda source: {"card": CARD} if "maml" in source.stem else {})
 
 
-@pytest.mark.parametrize(
-    ("verdict", "words"),
-    [("reproduced", "holds at 5-way 1-shot and 5-way 5-shot"), ("worse", "it does not hold at 5-way 1-shot")],
-)
-def test_mamls_sentence_follows_its_verdicts(verdict, words, tmp_path):
-    rows = row("maml.study.5w1s", "%", 94, 90, verdict) | row("maml.study.5w5s", "%", 98, 98, "reproduced")
-    assert words in _maml_claims.summarise_results(Results(rows, {}, tmp_path)).findings["study"]
+def claim(name, **changes):
+    numbers = dict(published=90.0, margin=1.0, measured=88.0, low=87.5, high=88.5, seeds=[87.0, 89.0])
+    words = dict(title=f"Title of {name}", unit="%", verdict="worse", reason="It lies below.", edited=False)
+    about = dict(data="Omniglot", protocol="", command="fslkit run", source="Table 1", link="https://example.org/1")
+    return {"claim": name, **numbers, **words, **about, **changes}
 
 
-def test_mocas_sentence_counts_the_seeds_that_reach_the_figure(tmp_path):
-    rows = row("moca.balls.moca", "squared error", 0.067, 0.1, "reproduced", seeds=[0.06, 0.1, 0.9])
-    rows |= row("moca.balls.baseline", "squared error", 0.082, 0.1, "reproduced")
-    finding = _moca_summaries.of_balls(Results(rows, {}, tmp_path)).findings["balls"]
-    assert "holds" in finding and "1 of our 3" in finding and "constant" not in finding
-    pd.DataFrame([{"model": "mean position", "horizon": "all 90 frames", "mean": 0.056}]).to_csv(
-        tmp_path / "metrics.csv"
-    )
-    assert "0.056" in _moca_summaries.of_balls(Results(rows, {}, tmp_path)).findings["balls"]
+def finish(root, notebook, *rows, findings=None, **changes):
+    summary = {"findings": findings or {}, "headlines": {row["claim"]: "a label" for row in rows}, "media": {}}
+    record = dict(notebook=notebook, finished=True, command="fslkit run", seconds=1, device="cpu", stand_in=False)
+    record |= dict(settings={}, notices=[], captions={}, summary=summary, claims={row["claim"]: row for row in rows})
+    layout.write_record(root / notebook, record | changes)
 
 
-def test_firths_sentence_counts_each_verdict(tmp_path):
-    rows = {}
-    for index, (gain, verdict) in enumerate([(0.8, "reproduced"), (0, "inconclusive"), (-1, "worse")]):
-        rows |= row(f"firth.{index}", "points", 1, gain, verdict, title="Firth's gain: a head, 5-shot")
-    finding = _firth_summary.summarise(Results(rows, {}, tmp_path)).findings["gains"]
-    assert "holds in 1 of 3" in finding and "fails in 1" in finding and "does not show in 1" in finding
+def written(root, *arguments, **options):
+    report.write(root, *arguments, **options)
+    return BeautifulSoup((root / "report.html").read_text(encoding="utf-8"), "html.parser")
 
 
-def test_a_stand_in_a_changed_parameter_and_a_failure_reach_the_first_screen(light, tmp_path):
-    values = dict(dataset="glyphs", first_order=True, n_way=2, n_shot=1, n_query=2)
-    Session("maml_omniglot", profile="smoke", out=str(tmp_path), **values).run()
-    report.write(tmp_path, {"firth_features": "boom"}, waiting=["moca_sinusoid"])
-    text = first_screen(tmp_path)
-    assert "gets no verdict: it ran on a stand-in" in text and "first_order=True" in text and "holds" not in text
-    assert "firth_features failed, so its claims are missing" in text and "moca_sinusoid is still to run" in text
-    table = pd.read_csv(tmp_path / "claims.csv")
-    assert table[["title", "unit", "reason"]].notna().all(axis=None) and (table.title != table.claim).all()
+def test_notebooks_share_their_methods_card_and_ones_own_gets_another(cards, tmp_path):
+    finish(tmp_path, "maml_omniglot", claim("a"), findings={"study": "An early answer.", "other": "Yes & <b>no</b>."})
+    finish(tmp_path, "maml_results", claim("b"), findings={"study": "A later answer."})
+    finish(tmp_path, "mine", claim("c", published=None, margin=None, verdict="not comparable"))
+    maml, mine = written(tmp_path).select("section")
+    assert maml.h2.text == "MAML" and CARD["about"] in maml.text and maml.a["href"] == CARD["links"]["The paper"]
+    assert "A later answer." in maml.text and "early" not in maml.text and "Yes & <b>no</b>." in maml.text
+    assert mine.h2.text == "mine" and "88.00 % (Title of c)" in mine.text and "no verdict" in mine.img["alt"]
+    assert "inside the band" in maml.select_one("img + .key").text and not mine.select(".key")
 
 
-def test_the_bayes_filter_is_not_shown_as_published(light, tmp_path):
-    Session("moca_sinusoid", profile="saved", n_test=2, test_hazards=[0.1], out=str(tmp_path)).run()
-    (claim,) = layout.read_record(tmp_path / "moca_sinusoid")["claims"].values()
-    assert claim["published"] is None and "which we compute" in claim["reason"]
+def test_a_stand_in_a_changed_parameter_and_a_failure_reach_the_first_screen(cards, tmp_path):
+    finish(tmp_path, "maml_omniglot", claim("a@quick"), stand_in=True, changed={"first_order": True})
+    finish(tmp_path, "stopped", finished=False)
+    page = written(tmp_path, {"firth_features": "<boom>"}, waiting=["moca_sinusoid"])
+    text = " ".join(section.text for section in page.select("section"))
+    assert "ran on a stand-in" in text and "first_order=True. Your own result is 88.00 %" in text
+    assert "firth_features failed, so its results are missing" in text and "moca_sinusoid is still to run" in text
+    assert "stopped has not finished" in text and page.pre.text == "<boom>"
+    assert list(pd.read_csv(tmp_path / "claims.csv")) == claims.COLUMNS
 
 
-@pytest.mark.parametrize(
-    ("changes", "accuracy", "verdict", "words"),
-    [
-        ({}, 98.0, "reproduced", "one training seed"),
-        ({}, 90.0, "worse", "below"),
-        ({"n_way": 20, "n_shot": 1}, 80.5, "reproduced", "within 1 of"),
-        ({"n_way": 20, "n_shot": 1}, 79.0, "inconclusive", "other ones can move the score by 3.8 points"),
-        ({"n_way": 20, "n_shot": 1}, 77.0, "worse", "below"),
-        ({"n_way": 20, "n_shot": 1, "n_epochs": 10}, 79.0, "not comparable", "could explain a gap"),
-        ({"n_epochs": 10}, 98.0, "reproduced", "10,880 of the recipe's 108,800 episodes"),
-        ({"n_epochs": 10}, 90.0, "not comparable", "could explain a gap"),
-        ({"n_epochs": 200}, 98.0, "not comparable", "longer"),
-        ({"anil": True}, 98.0, "not comparable", "anil=True"),
-    ],
-)
-def test_a_maml_verdict_says_what_differs(changes, accuracy, verdict, words):
-    recipe = maml.preset("study", **changes)
-    scores = accuracy + torch.tensor([-0.1, 0.1] * 10)
-    about = {"preset": "study", "recipe": vars(recipe)}
-    judgement = _maml_claims.accuracy_claim("a", about, recipe, scores, "Omniglot", 0).judgement
-    assert judgement.verdict == verdict and words in judgement.reason
+def test_an_error_changes_nothing_that_is_said_of_a_finished_notebook(tmp_path):
+    finish(tmp_path, "mine", claim("a"))
+    assert written(tmp_path) == written(tmp_path, {"mine": "refused"}, waiting=["mine"])
 
 
-@pytest.mark.parametrize(("accuracy", "verdict"), [(93.0, "inconclusive"), (91.5, "not comparable")])
-def test_a_wide_interval_is_blamed_on_shorter_training_only_if_the_score_falls_short(accuracy, verdict):
-    recipe = maml.preset("study", n_way=20, n_epochs=28)
-    scores = accuracy + torch.tensor([-3.0, 3.0] * 8)
-    about = {"preset": "study", "recipe": vars(recipe)}
-    judgement = _maml_claims.accuracy_claim("a", about, recipe, scores, "Omniglot", 0).judgement
-    assert judgement.verdict == verdict
-    assert "30,464 of the recipe's 108,800 episodes" in judgement.reason
+def test_an_edited_row_is_marked_as_the_readers_own(cards, tmp_path):
+    edited = claim("a@edited", edited=True, published=None, margin=None, verdict="not comparable")
+    finish(tmp_path, "maml_sinusoid", edited, claim("b"), claim("b@quick"), findings={"a": "So."})
+    page = written(tmp_path)
+    assert "your edits" in page.section.select_one(".warning").text and "your edit" in page.section.img["alt"]
+    tables = {table.parent.strong.text: [each.text for each in table.select(".verdict")] for table in page("table")}
+    assert tables == {report.SHIPPED: ["worse"], report.TRAINED: ["worse"], report.EDITED: ["your edit"]}
 
 
-def test_a_figure_is_also_a_pdf_with_its_numbers_beside_it(tmp_path):
-    run = Run("story", dict(profile="quick", seed=0, device="cpu", out=str(tmp_path)))
-    table = pd.DataFrame({"name": ["a", "b"], "mean": [1.25, 2.0], "low": [0.5, 1.0], "high": [1.5, 3.0]})
-    run.figure("scores", charts.estimates_by_name(table, "name", "score"), "Two scores.")
-    assert (run.folder / "figures/scores.pdf").read_bytes().startswith(b"%PDF")
-    pd.testing.assert_frame_equal(pd.read_csv(run.folder / "figures/scores.csv"), table)
+def test_sent_alone_it_has_no_dead_link_and_outside_links_open_a_new_tab(cards, tmp_path):
+    finish(tmp_path, "maml_sinusoid", claim("a"), claim("b", link="javascript:alert(1)"))
+    text = "# A\n[next](other.ipynb) [up](#A) [doc](../docs/maml.md) [web](https://example.org) <a href='x.csv'>x</a>"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_markdown_cell(text)])
+    _files.write_text(tmp_path / "maml_sinusoid/maml_sinusoid.html", notebook_page.to_html(notebook, "A"))
+    page = written(tmp_path)
+    links = page.select("a[href]") + BeautifulSoup(page.iframe["srcdoc"], "html.parser").select("a[href]")
+    assert [link.text for link in links] == ["The paper", "Table 1", "web"]
+    assert {link["target"] for link in links} == {"_blank"}
+    assert page.iframe["sandbox"] == ["allow-popups", "allow-popups-to-escape-sandbox"]
 
 
-def test_only_the_same_episodes_share_a_draw(light, tmp_path):
-    def draws(name, **values):
-        values |= dict(profile="smoke", test_hazards=[0.1], out=str(tmp_path / name))
-        Session("moca_sinusoid", **values).run()
-        return set(pd.read_csv(tmp_path / name / "moca_sinusoid/samples.csv").draw)
-
-    assert draws("usual") == draws("wider", n_features=3) != draws("reseeded", seed=1)
-
-
-@pytest.mark.parametrize("profile", ["quick", "saved", "full"])
-def test_the_time_of_a_run_is_announced(profile):
-    sources = [notebooks.find(name) for name in _files.READING_ORDER]
-    assert re.search(r"about \d+ (minute|hour)", execute._expected_time(sources, profile))
+def test_the_paths_in_an_older_record_or_an_error_are_not_passed_on(tmp_path):
+    command = "fslkit run /srv/ann/mine.ipynb -p images /mnt/ann/scans"
+    about = dict(source="/srv/ann/mine.ipynb", settings={"images": "/mnt/ann/scans"}, command=command)
+    finish(tmp_path, "mine", claim("a", command=command), **about)
+    page = str(written(tmp_path, {"other": f"No file {Path.home()}/x in {tmp_path}/other"}))
+    assert "/ann/" not in page + (tmp_path / "claims.csv").read_text() and "No file ~/x in ./other" in page
 
 
-def test_the_one_shot_runs_pair_each_question_with_its_answer(real):
-    real("omniglot/all_runs.zip")
-    runs = omniglot.load_one_shot_runs()
-    assert runs.support.shape == runs.query.shape == (20, 20, 1, 28, 28)
-    nearest = torch.cdist(runs.query.flatten(2), runs.support.flatten(2)).argmin(2)
-    assert (nearest == runs.query_labels).float().mean() > 0.15  # raw pixels, where chance is 0.05
+def test_the_chart_draws_the_band_around_the_published_figure():
+    rows = {"a": claim("a"), "b": claim("b", published=None, margin=None), "c": claim("c", measured=None)}
+    figure = verdicts.chart({"": verdicts.chart_table(rows, {name: name for name in rows})})
+    (axes,) = figure.axes
+    (band,) = axes.collections
+    assert band.get_paths()[0].get_extents().intervalx.tolist() == [89, 91]
+    assert [text.get_text() for text in axes.texts] == ["a", "88.0, worse", "b", "88.0"]
 
 
-@pytest.mark.parametrize(
-    ("name", "claim", "low", "high"),
-    [
-        ("moca_bouncing_balls", "moca.balls.baseline@released", 0.078, 0.086),
-        ("moca_classification", "moca.cnp.hazard_0.1@released", 81.5, 83.5),
-    ],
-)
-def test_the_released_weights_score_what_the_study_published(name, claim, low, high, real, tmp_path):
-    real("moca-study/weights")
-    session = Session(name, profile="smoke", out=str(tmp_path))
-    table = session.run(last=session.find("beside_shipped(run, plan, " + "data, " * ("balls" in name) + "yours +"))
-    assert low < table["run"].claims_table().measured[claim] < high
-
-
-def test_released_weights_are_downloaded_only_on_request_and_by_their_hash(server, monkeypatch):
-    (server.folder / "weights_lstm.pt").write_bytes(b"not the study's")
-    monkeypatch.setattr(study_files, "_WEIGHTS_URL", server.url)
-    with pytest.raises(sources.DataUnavailable, match="dataset='study' downloads it"):
-        study_files.load_weights("weights_lstm.pt", may_download=False)
-    with pytest.raises(sources.DataUnavailable, match="checksum"):
-        study_files.load_weights("weights_lstm.pt", may_download=True)
-
-
-def test_the_shipped_ball_claims_rest_on_ten_seeds(real, tmp_path):
-    real("moca-study/bouncingBalls_test.pt")
-    session = Session("moca_bouncing_balls", profile="saved", n_seeds=1, n_repeats=1, out=str(tmp_path))
-    rows = session.run(last=session.find("add_results"))["run"]._record["claims"]
-    for name in ("moca.balls.moca", "moca.balls.baseline"):
-        assert len(rows[name]["seeds"]) == 10 and "9 are stored" in rows[name]["protocol"]
-        assert rows[name]["verdict"] != claims.NOT_COMPARABLE
-
-
-def test_saved_runs_two_notebooks_abreast_unless_the_user_has_set_the_threads(monkeypatch, capsys):
-    monkeypatch.setattr(_lanes, "CPU_COUNT", 4)
-    both = threading.Barrier(2, timeout=60)
-
-    def run(name, log, environment):
-        if environment:
-            both.wait()
-        log.write("one\rtwo\n")
-        return environment.get("OMP_NUM_THREADS")
-
-    assert dict(_lanes.as_they_finish("ab", run, "saved")) == {"a": None, "b": None}
-    monkeypatch.delenv("OMP_NUM_THREADS")
-    assert dict(_lanes.as_they_finish("ab", run, "quick")) == {"a": None, "b": None}
-    assert dict(_lanes.as_they_finish("ab", run, "saved")) == {"a": "2", "b": "2"}
-    assert "[b] one\n[b] two\n" in capsys.readouterr().out
+def test_a_run_of_the_first_release_still_gets_its_report(tmp_path):
+    with tarfile.open(Path(__file__).parent / "release/0.1.0/stored.tar.xz") as tar:
+        tar.extractall(tmp_path, filter="data")
+    assert "moca.sinusoid.alpaca@smoke" in written(tmp_path / "finished")("table")[1].text

@@ -13,7 +13,7 @@ import nbformat
 
 from fslkit import _files
 from fslkit.plots import verdicts
-from fslkit.runs import _methods, layout, notebooks, report
+from fslkit.runs import layout, notebooks, report
 
 PROGRESS_BAR = re.compile(r"^.*\d+% \|.*\| \d+/\d+ \[.*\n?", re.MULTILINE)
 
@@ -27,8 +27,6 @@ def kept(outputs):
 
 
 def with_outputs(name, root):
-    if not Path(root).resolve().is_relative_to(_files.HOME):
-        sys.exit(f"{root} is outside the checkout, so its outputs name a path of this machine. Nothing was changed.")
     folder, record = layout.find_run(root, name)
     notebook, executed = (nbformat.read(path, 4) for path in (notebooks.find(name), folder / f"{name}.ipynb"))
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -46,9 +44,8 @@ def with_outputs(name, root):
 
 
 def draw_summary(root):
-    records = report._records(root)
-    methods = _methods.gather(records, {}, report._claims(records))
-    figure = verdicts.chart({method.name: method.headlines for method in methods if len(method.headlines)})
+    cards = report.cards.gather(report.records(root))
+    figure = verdicts.chart({card.title: card.chart for card in cards if len(card.chart)})
     figure.savefig(_files.HOME / "docs" / "summary.png", dpi=110)
 
 

@@ -31,10 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> int:
     _import_matplotlib()
-    from fslkit.runs.execute import run_notebooks
+    from fslkit.runs.batch import run_notebooks
 
-    values = {"profile": options.profile} | dict(options.parameter)
-    return 0 if run_notebooks(options.notebooks, values, options.out) else 1
+    return 0 if run_notebooks(options.notebooks, _values(options), options.out, options.from_run) else 1
+
+
+def _values(options: argparse.Namespace) -> dict[str, str]:
+    return ({"profile": options.profile} if options.profile else {}) | dict(options.parameter)
 
 
 def _import_matplotlib() -> None:
@@ -50,9 +53,8 @@ def _sweep(options: argparse.Namespace) -> int:
     from fslkit.apply.sweep import sweep_notebook
     from fslkit.runs.sweep import parse_grid
 
-    values = ({"profile": options.profile} if options.profile else {}) | dict(options.parameter)
     table = sweep_notebook(
-        options.notebook, parse_grid(options.grid), values, options.out, options.scheduler, options.workers
+        options.notebook, parse_grid(options.grid), _values(options), options.out, options.scheduler, options.workers
     )
     for row in table[table.status == "failed"].itertuples():
         print(f"\n{row.folder} failed. {row.error}", file=sys.stderr)
@@ -83,10 +85,16 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(function=function)
         return added
 
-    names = f"{', '.join(_files.notebook_names())}, or the path of an edited copy"
+    names = f"{', '.join(_files.notebook_names())}, or the path of your own"
     run = command("run", _run, "run notebooks and write a report")
     run.add_argument("notebooks", nargs="*", metavar="NOTEBOOK", help=f"any of {names} (default: all)")
-    _add_settings(run, "quick")
+    _add_settings(run)
+    run.add_argument(
+        "--from",
+        dest="from_run",
+        metavar="RUN",
+        help="go on from this run's checkpoints, in a new folder; give the new length with -p, as in -p n_steps 5000",
+    )
 
     sweep = command("sweep", _sweep, "run a notebook for every combination of some values, on Dask")
     sweep.add_argument("notebook", metavar="NOTEBOOK", help=f"one of {names}")
@@ -94,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     where = sweep.add_mutually_exclusive_group()
     where.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler whose workers share the --out folder")
     where.add_argument("--workers", type=int, metavar="N", help="runs at a time here (default: one a GPU, or a core)")
-    _add_settings(sweep, None)
+    _add_settings(sweep)
 
     compare = command("compare", _compare, "set runs side by side, with paired differences from the first")
     compare.add_argument(
@@ -110,11 +118,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, profile: str | None) -> None:
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile",
         choices=PROFILES,
-        default=profile,
         help="smoke: seconds, for tests; quick (default): train briefly; saved: score the shipped weights; full: hours",
     )
     parser.add_argument(

@@ -34,20 +34,25 @@ class FinishedRun:
         return self.record["seed"]
 
     @property
-    def stock_name(self) -> str:
+    def usual_file(self) -> str:
         return f"{self.record['notebook']}.ipynb"
 
     @property
     def source(self) -> str:
         """The notebook that ran. A record that names none counts as one of the kit's own."""
-        return self.record.get("source") or self.stock_name
+        return self.record.get("source") or self.usual_file
 
     @cached_property
-    def code(self) -> str | None:
-        """A digest of the cells that ran, apart from the parameters. A run in JupyterLab leaves no copy of them."""
-        executed = self.folder / self.stock_name
-        if not executed.exists():
-            return None
+    def version(self) -> str | None:
+        """A digest of the reader's code, or None if the run had none.
+
+        The record has one for edits to a shipped notebook. For any other file it is that of the cells that ran, apart
+        from the parameters. A run in JupyterLab leaves no copy of those.
+        """
+        executed = self.folder / self.usual_file
+        is_shipped = self.source == self.usual_file and self.record["notebook"] in _files.notebook_names()
+        if is_shipped or self.record.get("edits") or not executed.exists():
+            return self.record.get("edits")
         cells = [cell for cell in nbformat.read(executed, as_version=4).cells if cell.cell_type == "code"]
         sources = [cell.source for cell in cells if PARAMETER_TAGS.isdisjoint(cell.metadata.get("tags", []))]
         return _files.digest(repr([source for source in sources if source.strip()]))

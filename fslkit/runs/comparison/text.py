@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pandas as pd
 
 from fslkit.runs import claims
-from fslkit.runs._comparison import NOT_PAIRED, OWN_INTERVAL, Comparison
+from fslkit.runs.comparison import NOT_PAIRED, OWN_INTERVAL, Comparison
 
 MEAN, DIFFERENCE = "Mean (95% interval)", "Difference (95% interval)"
 LARGE = 10  # from this size on, a mean of unknown unit gets the two decimals of a percentage

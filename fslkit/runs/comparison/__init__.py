@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from fslkit.runs import _groups, _line_up
-from fslkit.runs._finished_runs import FinishedRun
 from fslkit.runs.claims import Estimate, estimate
+from fslkit.runs.comparison import line_up
+from fslkit.runs.comparison.finished_runs import FinishedRun
+from fslkit.runs.comparison.groups import BASELINE, Group, by_setting
 
 NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan)
 NUMBERS = ["measured", "low", "high"]
@@ -32,8 +33,8 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
         raise ValueError("A comparison needs two runs or more, or a sweep.")
     rows, parameters, scores, notes = [], [], [], []
     for notebook in dict.fromkeys(run.record["notebook"] for run in runs):
-        groups = _groups.by_setting([run for run in runs if run.record["notebook"] == notebook])
-        claims = _line_up.line_up(_claims(groups))
+        groups = by_setting([run for run in runs if run.record["notebook"] == notebook])
+        claims = line_up.line_up(_claims(groups))
         if not claims.line.duplicated().any():
             notes.append(f"{notebook} is left out, since no two runs share one of its claims.")
             continue
@@ -42,7 +43,7 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
             scored = line[line.measured.notna()]
             for number in line.group.unique():
                 own = scored[scored.group == number]
-                difference = _difference(own, scored[scored.group == 0]) if number else {"paired": _groups.BASELINE}
+                difference = _difference(own, scored[scored.group == 0]) if number else {"paired": BASELINE}
                 rows.append(_about(line) | {"setting": groups[number].label} | _mean(own) | difference)
                 parameters.append(groups[number].parameters)
                 scores.append(own.measured.tolist())
@@ -59,7 +60,7 @@ def over_seeds(claims: pd.DataFrame) -> Estimate:
     return Estimate(*claims.iloc[0][NUMBERS]) if len(claims) else NO_ESTIMATE
 
 
-def _claims(groups: Sequence[_groups.Group]) -> pd.DataFrame:
+def _claims(groups: Sequence[Group]) -> pd.DataFrame:
     rows = [
         claim | {"group": number, "run": run, "folder": run.folder, "seed": run.seed}
         for number, group in enumerate(groups)
@@ -111,7 +112,7 @@ def _are_the_same_episodes(one: pd.DataFrame, other: pd.DataFrame) -> bool:
     return len(one) == len(other) > 1 and one.draw.iloc[0] == other.draw.iloc[0]
 
 
-def _notes(groups: Sequence[_groups.Group], claims: pd.DataFrame) -> Iterator[str]:
+def _notes(groups: Sequence[Group], claims: pd.DataFrame) -> Iterator[str]:
     for group in groups:
         if group.label != group.description:
             yield f'"{group.label}" has {group.description}.'

@@ -7,7 +7,7 @@ import nbformat
 from nbconvert import HTMLExporter
 from nbconvert.filters.markdown_mistune import InvalidNotebook, IPythonRenderer, MarkdownWithMath
 
-from fslkit.runs import _mathml
+from fslkit.runs.report import mathml
 
 TEMPLATE = Path(__file__).with_name("notebook.html")
 # In order of preference. Widgets and JavaScript need libraries from a network, so their plain form is shown.
@@ -56,7 +56,7 @@ class _Renderer(IPythonRenderer):
     """nbconvert's Markdown, with MathML for equations, and with links that work from a run's folder."""
 
     def __init__(self, attachments: dict[str, dict[str, str]]):
-        super().__init__(escape=False, attachments=attachments)
+        super().__init__(escape=False, attachments=attachments, exclude_anchor_links=True)
         self._plain = _PlainText()
 
     def inline_html(self, html: str) -> str:
@@ -70,17 +70,17 @@ class _Renderer(IPythonRenderer):
     def inline_math(self, body: str) -> str:
         if self._plain.open_tags:
             return super().inline_math(body)
-        return _mathml.typeset(body, display=False)
+        return mathml.typeset(body, display=False)
 
     def block_math(self, body: str) -> str:
         if self._plain.open_tags:
             return super().block_math(body)
-        return _mathml.typeset(body, display=True)
+        return mathml.typeset(body, display=True)
 
     def latex_environment(self, name: str, body: str) -> str:
         if self._plain.open_tags:
             return super().latex_environment(name, body)
-        return _mathml.typeset(rf"\begin{{{name}}}{body}\end{{{name}}}", display=True)
+        return mathml.typeset(rf"\begin{{{name}}}{body}\end{{{name}}}", display=True)
 
     def image(self, text: str, url: str, title: str | None = None) -> str:
         try:

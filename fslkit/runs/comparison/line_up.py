@@ -5,9 +5,9 @@ from functools import partial
 
 import pandas as pd
 
-from fslkit.runs import summaries
+from fslkit.runs import claims
 
-RELEASED = "@released"
+RELEASED, EDITED = "@released", "@edited"
 NUMBER = re.compile(r"\d+(\.\d+)?")
 WORD = re.compile(r"[A-Za-z_]+")
 DOT = re.compile(r"(?<!\d)\.|\.(?!\d)")  # between a name's parts, and not within a number
@@ -17,10 +17,20 @@ MODEL_PARTS = (1, 2)  # where a name holds its model, as in maml.study.5w1s and 
 def line_up(table: pd.DataFrame) -> pd.DataFrame:
     """The rows worth comparing, with a column `line` that is equal where they measure the same thing.
 
-    `table` has a row for each `claim` of each `folder`. Shipped weights are the same in every run, so they stay only
-    if no run has a model of its own, or to stand beside such a model for a run that has none.
+    `table` has a row for each `claim` of each `folder`. A shipped model that was scored by edited code stands beside
+    the same model in the other runs.
     """
-    is_own = table.claim.map(summaries.is_own).astype(bool)
+    stems = table.claim.map(lambda name: name.partition("@")[0]).astype(str)
+    is_edited = table.claim == stems + EDITED
+    is_shipped = ~table.claim.map(claims.is_own).astype(bool) & (table.claim != stems + RELEASED)
+    is_rescored = is_edited | (is_shipped & stems.isin(stems[is_edited]))
+    rescored = table[is_rescored].assign(line=stems[is_rescored] + EDITED)
+    return pd.concat([_by_model(table[~is_rescored]), rescored])
+
+
+def _by_model(table: pd.DataFrame) -> pd.DataFrame:
+    """Shipped weights are the same in every run, so they stay only for a run that trained no model of its own."""
+    is_own = table.claim.map(claims.is_own).astype(bool)
     if not is_own.any():
         return table.assign(line=_lines(table))
     has_own = table.folder.isin(table.folder[is_own])

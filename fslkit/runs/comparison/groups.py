@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
-from fslkit.runs._finished_runs import FinishedRun
+from fslkit.runs.comparison.finished_runs import FinishedRun
 
 LONGEST_LABEL = 3  # parameters
 ABSENT, BASELINE = "n/a", "baseline"
@@ -47,7 +47,8 @@ def _setting(run: FinishedRun, runs: Sequence[FinishedRun]) -> dict[str, str]:
     """All that decides a run's results, apart from its seed."""
     parameters = {name: _text(value) for name, value in run.record["settings"].items() if name != "seed"}
     data = " and ".join(run.record["data"])
-    return {"notebook": _notebook(run, runs) + _edits(run, runs), **parameters, "data": parameters.get("data", data)}
+    parameters["continued"] = str(bool(run.record.get("from")))
+    return {"notebook": _notebook(run, runs), **parameters, "data": parameters.get("data", data)}
 
 
 def _text(value: Any) -> str:
@@ -57,29 +58,14 @@ def _text(value: Any) -> str:
 
 
 def _notebook(run: FinishedRun, runs: Sequence[FinishedRun]) -> str:
-    """The notebook's file, with its folder if another has its name, and its version if it was edited between runs."""
+    """The notebook's file, with its folder if another has its name, and a number if it was edited between runs."""
     name = _file_name(run)
     if any(other.source != run.source and _file_name(other) == name for other in runs):
         name = run.source
-    same_file = [other for other in runs if other.source == run.source and other.code]
-    versions = list(dict.fromkeys(other.code for other in same_file))
-    if run.source == run.stock_name:  # an upgrade of the kit changes its notebooks, and is no edit
-        kits = [other.record.get("kit") for other in same_file]
-        was_edited = len({(kit, other.code) for kit, other in zip(kits, same_file, strict=True)}) > len(set(kits))
-    else:
-        was_edited = len(versions) > 1
-    if not was_edited:
+    versions = list(dict.fromkeys(other.version for other in runs if other.source == run.source))
+    if len(versions) == 1 or run.version is None:
         return name
-    return f"{name} (version {versions.index(run.code) + 1 if run.code else 'unknown'})"
-
-
-def _edits(run: FinishedRun, runs: Sequence[FinishedRun]) -> str:
-    """JupyterLab leaves no copy of the cells, so versions of a file that ran there differ only by their records."""
-    in_lab = [other for other in runs if other.source == run.source and not other.code]
-    edits = list(dict.fromkeys(other.record.get("edits") for other in in_lab))
-    if run.code or len(edits) == 1 or not run.record.get("edits"):
-        return ""
-    return f" (edit {list(filter(None, edits)).index(run.record['edits']) + 1})"
+    return f"{name} (edit {list(filter(None, versions)).index(run.version) + 1})"
 
 
 def _file_name(run: FinishedRun) -> str:

@@ -1,0 +1,28 @@
+"""Run notebooks one after another, or two at a time where that is faster."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
+
+from dask.system import CPU_COUNT
+
+T = TypeVar("T")
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+N_LANES = 2  # each holds a gigabyte or so
+# These spend most of their time on one core, in imports, figures and small tensors.
+PROFILES_IN_LANES = ("saved",)
+
+
+def as_they_finish(
+    names: Sequence[str], run: Callable[[str, Mapping[str, str]], T], profile: str
+) -> Iterator[tuple[str, T]]:
+    """Yield each name with `run(name, environment)`. The environment's variables give a lane its share of the cores."""
+    if profile not in PROFILES_IN_LANES or len(names) == 1 or CPU_COUNT < N_LANES or "OMP_NUM_THREADS" in os.environ:
+        for name in names:
+            yield name, run(name, {})
+        return
+    share = dict.fromkeys(THREAD_VARIABLES, str(CPU_COUNT // N_LANES))
+    with ThreadPool(N_LANES) as pool:  # its threads do not hold up an interrupted command
+        yield from pool.imap_unordered(lambda name: (name, run(name, share)), names)
