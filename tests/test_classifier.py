@@ -1,9 +1,11 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from firthmodels import FirthLogisticRegression
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_digits, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
@@ -23,7 +25,7 @@ def sample(n=60, d=3, n_classes=2, seed=0):
     return x, (x @ random.normal(size=(d, n_classes)) + random.gumbel(size=(n, n_classes))).argmax(1)
 
 
-@parametrize_with_checks([FirthClassifier(), FirthClassifier("exact")])
+@parametrize_with_checks([FirthClassifier(), FirthClassifier(1.0), FirthClassifier("exact")])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -36,6 +38,48 @@ def test_exact_agrees_with_firthmodels(seed, separable):
     ours = FirthClassifier("exact").fit(x, y)
     theirs = FirthLogisticRegression(gtol=1e-6, xtol=1e-6, max_iter=500).fit(x, y)
     np.testing.assert_allclose(np.r_[ours.coef_[0], ours.intercept_], np.r_[theirs.coef_, theirs.intercept_], atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_default_is_about_as_accurate_as_logistic_regression_on_50_digits(seed):
+    (x, y), random = load_digits(return_X_y=True), np.random.default_rng(seed)
+    train = np.concatenate([random.permutation(np.flatnonzero(y == digit))[:5] for digit in range(10)])
+    models = FirthClassifier(), LogisticRegression(max_iter=1000)
+    ours, theirs = (
+        model.fit(x[train], y[train]).score(np.delete(x, train, 0), np.delete(y, train)) for model in models
+    )
+    assert ours > theirs - 0.03
+
+
+@pytest.mark.parametrize("n_features", [1, 20])
+def test_the_default_finds_the_rate_and_the_coefficient_of_a_rare_class(n_features):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(5000, n_features))
+    y = x[:, 0] - 4 + random.logistic(size=5000) > 0
+    model = FirthClassifier().fit(x, y)
+    assert model.predict_proba(x)[:, 1].mean() == pytest.approx(y.mean(), abs=2e-4)
+    assert model.coef_[0, 0] == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize(("n_features", "n_classes"), [(3, 2), (80, 3)])
+def test_the_default_is_logistic_regression_on_rescaled_columns_with_half_an_example_more(n_features, n_classes):
+    x, y = sample(40, n_features, n_classes)
+    scaled = x / np.ptp(x, axis=0)
+    scaled /= np.sqrt(scaled.var(0).mean())
+    weights = (np.eye(n_classes)[y] + 0.5 / 40).ravel()
+    theirs = LogisticRegression(tol=1e-10, max_iter=1000)
+    theirs.fit(scaled.repeat(n_classes, 0), np.tile(range(n_classes), 40), weights)
+    ours = FirthClassifier().fit(x * np.logspace(-9, 9, n_features), y)
+    found = ours.predict_proba(x * np.logspace(-9, 9, n_features))
+    np.testing.assert_allclose(found, theirs.predict_proba(scaled), atol=1e-5)
+
+
+def test_only_an_exact_fit_keeps_its_training_rows():
+    x, y = sample()
+    refitted = FirthClassifier("exact").fit(x, y).set_params(lam="auto")
+    for model in (FirthClassifier(), FirthClassifier(1.0), FirthClassifier("exact"), refitted):
+        stored = pickle.dumps(model.fit(x, y))
+        assert any(value.tobytes() in stored for value in x.ravel()) == (model.lam == "exact")
 
 
 def test_worked_values():
@@ -97,8 +141,9 @@ def test_it_works_in_a_search_over_a_pipeline_with_a_data_frame_and_text_labels(
 
 def test_it_warns_when_it_has_not_converged():
     x, y = sample()
-    with pytest.warns(ConvergenceWarning, match="after 1 iterations"):
-        FirthClassifier(max_iter=1).fit(x, y)
+    for lam in ("auto", 1.0):
+        with pytest.warns(ConvergenceWarning, match="after 1 iterations"):
+            FirthClassifier(lam, max_iter=1).fit(x, y)
     with pytest.warns(ConvergenceWarning, match="separable"):
         assert np.isfinite(FirthClassifier(0).fit(x, x[:, 0] > 0).coef_).all()
 

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from test_classifier import sample
 
 from fslkit import FirthClassifierCV
-from fslkit.firth import _penalised, classifier_cv
+from fslkit.firth import classifier_cv, penalised
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 
@@ -34,7 +34,7 @@ def test_the_fit_is_logistic_regression_at_the_chosen_penalties(n_features, n_cl
 
 
 def test_held_out_scores_equal_those_of_a_plain_loop(monkeypatch):
-    monkeypatch.setattr(_penalised, "CHUNK", 200)
+    monkeypatch.setattr(penalised, "CHUNK", 200)
     x, y = sample(30, n_classes=3)
     folds, lam, l2 = np.arange(30) % 3, np.array([0.3, 0.0]), np.array([5.0, 0.5])
     arrays = (np.c_[x, np.ones(30)], y, np.ones(30), folds, lam, l2)

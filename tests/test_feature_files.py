@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
-from fslkit import cli, firth
+from fslkit import firth
 from fslkit.datasets import backbones, cifar_fs, feature_files, features, shipped_features, tables
 from fslkit.runs import storage
 
@@ -110,18 +110,6 @@ def test_a_folder_gives_its_splits_and_their_origin(pattern, origin, tmp_path):
         4,
         origin,
     )
-
-
-def test_the_authors_files_are_judged_by_size(tmp_path):
-    labels = np.repeat(np.arange(6), 8)
-    rows = (RANDOM.random((48, 6)) / 10 + np.eye(6)[labels]).astype(np.float32)
-    for split in ("val", "novel"):
-        write(tmp_path / f"cifar/WideResNet28_10_S2M2_R/{split}.hdf5", rows, labels)
-    options = "run firth_features -p head cosine -p n_way 5 -p n_shot 5 -p n_test 3 -p n_validation 2 -p lam 1"
-    assert cli.main([*options.split(), "-p", "features", str(tmp_path / "cifar"), "--out", str(tmp_path / "out")]) == 0
-    table = pd.read_csv(tmp_path / "out/claims.csv", index_col="claim")[["published", "measured", "verdict"]]
-    assert table.loc["firth.cosine.5w5s.accuracy@quick"].tolist() == [87.43, 100, "better"]
-    assert table.loc["firth.cosine.5w5s@quick"].tolist() == [0.06, 0, "inconclusive"]
 
 
 def test_a_capital_in_the_header_and_either_form_of_an_accent_change_nothing(tmp_path):

@@ -11,9 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from fslkit import FirthClassifier, cli
-from fslkit.apply.firth import comparison as _comparison
-from fslkit.apply.firth import separation as _separation
-from fslkit.apply.firth import text as _firth_text
+from fslkit.apply.firth import comparison as folds_and_models
+from fslkit.apply.firth import separation, text
 from fslkit.apply.firth.forest import forest
 from fslkit.firth import _summary
 from fslkit.plots.style import data_of
@@ -24,12 +23,11 @@ ESTIMATES = ["coef", "low", "high", "p"]
 @pytest.fixture
 def firth(tmp_path, monkeypatch, capsys):
     """Runs the command on a table. Returns what it printed and, unless it refused, the two tables that it wrote."""
-    monkeypatch.setattr(_comparison, "MAX_REPEATS", 1)
+    monkeypatch.setattr(folds_and_models, "MAX_REPEATS", 1)
 
     def run(table, *options, plot=False):
         table.to_csv(tmp_path / "in.csv", index=False)
         out = tmp_path / "out.csv"
-        out.unlink(missing_ok=True)
         with monkeypatch.context() as patch:
             if not plot:  # drawing takes most of the time
                 patch.setattr(Figure, "savefig", lambda self, path, dpi: path.touch())
@@ -60,7 +58,7 @@ def test_it_gives_the_summary_and_scikit_learns_own_cross_validation(firth, tmp_
     np.testing.assert_allclose(coefficients[ESTIMATES], FirthClassifier("exact").fit(x, y).summary(), atol=1e-5)
     np.testing.assert_allclose(coefficients.step[:4], [table.age.std(), table.dose.std(), 1, 1])
 
-    splits = _comparison.splits(pd.factorize(y)[0], np.random.RandomState(0))
+    splits = folds_and_models.splits(pd.factorize(y)[0], np.random.RandomState(0))
     losses = {}
     for name, model in {"Firth": FirthClassifier("exact"), "L2 logistic": LogisticRegression()}.items():
         scoring = ["accuracy", "neg_log_loss"]
@@ -73,6 +71,7 @@ def test_it_gives_the_summary_and_scikit_learns_own_cross_validation(firth, tmp_
     assert comparison.log_loss_minus_l2_high["Firth"] == pytest.approx(differences.mean() + half_width, abs=1e-4)
     assert "not separated" in printed and "Does Firth's penalty help to predict? " in printed
     assert (tmp_path / "out.plot.png").read_bytes().startswith(b"\x89PNG")
+    assert not any(tmp_path.name.encode() in path.read_bytes() for path in tmp_path.iterdir())
 
 
 def test_units_and_columns_that_say_nothing_new_change_nothing(firth):
@@ -113,20 +112,41 @@ def test_it_points_out_what_a_statistician_would(firth):
     )
     printed, _, coefficients = firth(table, plot=True)
     assert "age" in coefficients.index and "MRN (an identifier)" in printed
-    for words in ("columns: ounces.", "'count' is a feature", "--categories takes it", "shows boxes", "use Firth's"):
+    for words in (
+        "columns: ounces.",
+        "'count' is a feature",
+        "name the column in --categories",
+        "shows boxes",
+        "use Firth's",
+    ):
         assert words in printed
+
+
+@pytest.mark.parametrize("name", ["customer_id", "patientid", "ticket"])
+def test_an_identifier_cannot_give_away_the_labels_of_a_sorted_file(firth, name):
+    table = patients().sort_values("y")
+    numbers = 990 + np.random.default_rng(0).integers(1, 40, 60).cumsum()
+    printed, found, _ = firth(table.assign(**{name: [f"{number:,}" for number in numbers]}))
+    pd.testing.assert_frame_equal(found, firth(table)[1])
+    assert f"{name} (an identifier" in printed
+
+
+def test_a_quantity_that_the_file_is_sorted_by_stays_a_feature(firth):
+    table = patients().sort_values("dose").assign(rent=500 + np.arange(60) ** 2)
+    assert "rent" in firth(table)[2].index
 
 
 def test_it_says_when_the_columns_predict_nothing(firth):
     noise = pd.DataFrame(np.random.default_rng(1).normal(size=(40, 12))).add_prefix("x").assign(y=[0, 1] * 20)
-    assert "a lower log loss than the classes' shares alone" in firth(noise)[0]
+    assert "a lower log loss than predicting the class frequencies" in firth(noise)[0]
     assert "a lower log loss than" not in firth(noise.assign(y=noise.x0 > 0), "--features", "x0")[0]
 
 
 def test_incomplete_rows_and_a_column_that_is_mostly_missing_are_left_out(firth):
     table = patients().assign(y=lambda table: (table.y == "yes").astype(int).astype(str))
     gaps = table.assign(lab=table.age.where(table.index < 20) % 7)
-    gaps.loc[3, "age"], gaps.loc[4, "ward"], gaps.loc[5, "y"], gaps.loc[6, "y"] = None, None, None, "?"
+    gaps["age"] = gaps.age.astype(object)
+    gaps.loc[3, "age"], gaps.loc[4, "ward"], gaps.loc[5, "y"], gaps.loc[6, "y"] = "about 60", None, None, "?"
     printed, *found = firth(gaps)
     for ours, expected in zip(found, firth(table.drop([3, 4, 5, 6]))[1:], strict=True):
         pd.testing.assert_frame_equal(ours, expected)
@@ -191,6 +211,15 @@ def test_the_input_is_never_overwritten(tmp_path, capsys, name):
     assert "is the input" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.coefficients.csv", "out.plot.png"])
+def test_a_file_of_the_users_own_is_never_replaced(tmp_path, capsys, name):
+    patients().to_csv(tmp_path / "in.csv")
+    (tmp_path / name).write_text("mine")
+    assert cli.main(["firth", str(tmp_path / "in.csv"), "--target", "y", "--out", str(tmp_path / "out.csv")]) == 2
+    assert f"{name} is in the way" in capsys.readouterr().err
+    assert {path.name for path in tmp_path.iterdir()} == {"in.csv", name} and (tmp_path / name).read_text() == "mine"
+
+
 @pytest.mark.parametrize(
     ("x", "codes", "kind"),
     [
@@ -205,29 +234,33 @@ def test_the_input_is_never_overwritten(tmp_path, capsys, name):
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_separation_on_a_line(x, codes, kind, shortcut, monkeypatch):
     if not shortcut:
-        monkeypatch.setattr(_separation, "_fits_every_row", lambda x, codes: False)
+        monkeypatch.setattr(separation, "_fits_every_row", lambda x, codes: False)
     x, codes = np.array(x) * 1e-7, np.array(codes)
-    assert _separation.separation(x[:, None], codes) == kind
-    assert _separation.separates_alone(x, codes) == (kind != "none")
+    assert separation.separation(x[:, None], codes) == kind
+    assert separation.separates_alone(x, codes) == (kind != "none")
 
 
 def test_columns_can_separate_together_and_not_alone():
     x, codes = np.array([[0, 1], [2, 3], [1, 0], [3, 2]]), np.array([0, 0, 1, 1])
-    assert _separation.separation(x, codes) == "complete"
-    assert not any(_separation.separates_alone(column, codes) for column in x.T)
+    assert separation.separation(x, codes) == "complete"
+    assert not any(separation.separates_alone(column, codes) for column in x.T)
 
 
 @pytest.mark.parametrize(("shift", "word"), [(-0.3, "Yes"), (0.01, "Not clearly"), (0.3, "No")])
 def test_the_answer_follows_the_paired_interval(shift, word):
-    scores = pd.DataFrame({"split": range(10)}).merge(pd.DataFrame({"model": list(_comparison.MODELS)}), how="cross")
+    scores = pd.DataFrame({"split": range(10)}).merge(
+        pd.DataFrame({"model": list(folds_and_models.MODELS)}), how="cross"
+    )
     noise = 0.1 * (-1) ** scores.split
     scores["log_loss"] = 1 + scores.split + (scores.model == "Firth") * (shift + noise)
-    answer = _firth_text.answer(_comparison.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
-    assert f"? {word}: " in answer and "accuracy is within chance" in answer
+    answer = text.answer(folds_and_models.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
+    assert f"? {word}: " in answer and "accuracy is not clearly different" in answer
 
 
 def test_a_plain_fit_that_collapses_in_one_fold_gets_a_probably():
-    scores = pd.DataFrame({"split": range(10)}).merge(pd.DataFrame({"model": list(_comparison.MODELS)}), how="cross")
-    scores["log_loss"] = 0.5 + 20 * ((scores.model == _comparison.PLAIN) & (scores.split == 0))
-    answer = _firth_text.answer(_comparison.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
+    scores = pd.DataFrame({"split": range(10)}).merge(
+        pd.DataFrame({"model": list(folds_and_models.MODELS)}), how="cross"
+    )
+    scores["log_loss"] = 0.5 + 20 * ((scores.model == folds_and_models.PLAIN) & (scores.split == 0))
+    answer = text.answer(folds_and_models.compare(scores.assign(accuracy=80, n_train=40, n_test=10)))
     assert "? Probably: its log loss of 0.500" in answer and "regression's 2.500" in answer

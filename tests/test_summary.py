@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from test_classifier import sample
 
 from fslkit import FirthClassifier
-from fslkit.firth import _exact
+from fslkit.firth import exact
 from fslkit.firth.loss import log_det_information
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -137,7 +137,7 @@ def test_the_value_and_the_score_equal_autograds():
     logits = torch.nn.functional.pad(inputs @ weights.view(3, 3).T, (1, 0))
     value = (targets * logits.log_softmax(1)).sum() + log_det_information(logits, inputs, targets.sum(1)) / 2
     value.backward()
-    found = _exact.evaluate(weights.detach().numpy(), x, counts)
+    found = exact.evaluate(weights.detach().numpy(), x, counts)
     np.testing.assert_allclose([found.value, *found.score], [value.item(), *weights.grad])
 
 

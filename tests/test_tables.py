@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fslkit.apply.stream.time_column import find_time, time_line
+from fslkit.apply.table_features import choose_features
 from fslkit.datasets import tables
-from fslkit.datasets.tables.features import choose_features
 from fslkit.datasets.tables.report import describe
-from fslkit.datasets.tables.time import find_time
 
 RANDOM = np.random.default_rng(0)
 SALES = pd.DataFrame({"price": RANDOM.uniform(2, 9, 30).round(2), "sales": RANDOM.normal(1000, 200, 30).round(2)})
@@ -39,7 +39,8 @@ def column(cells, separator="\t"):
 
 
 def assert_clean(table):
-    features = choose_features(table, "sales", time=find_time(table, "sales"))
+    time = find_time(table, "sales")
+    features = choose_features(table, "sales", skip=time.columns if time else [])
     np.testing.assert_array_equal(table.numbers([*features.numbers, "sales"]), SALES)
 
 
@@ -254,10 +255,23 @@ def test_labels_of_one_value_are_one_label(read):
     assert "'cat' and 'Cat' count as different" in describe(table, "sales", choose_features(table, "sales"))
 
 
-def test_a_table_unpacks_as_it_did(read):
-    cells, path, separator = read("X;sales\n1,5;NA\n", lower=True)
-    assert (list(cells), path.name, separator, cells.sales.isna().all()) == (["x", "sales"], "in.csv", ";", True)
-    assert tables.Table(cells, path, separator).numbers(["x"]).x.tolist() == [1.5]
+@pytest.mark.parametrize("levels", [[["ACME"]], [["ACME"], ["EUR"]], [[2024]], [["ACME"], [2024]]], ids=str)
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+def test_several_levels_of_columns_are_one_header(tmp_path, levels, suffix):
+    frame = SALES.set_axis(DAYS.rename("Date")).set_axis(pd.MultiIndex.from_product([list(SALES), *levels]), axis=1)
+    frame = frame.rename_axis(columns=["Field", "Shop", "Unit"][: 1 + len(levels)])
+    path = tmp_path / f"in{suffix}"
+    (frame.to_csv if suffix == ".csv" else frame.to_excel)(path)
+    table = tables.read_table(path, "sales")
+    assert_clean(table)
+    assert find_time(table, "sales").columns == ["Date"]
+
+
+def test_a_first_row_of_data_is_not_taken_for_more_header(read):
+    for first in ("soon,5,7", "2024-01-01,,", "2024-01-01,?,-"):
+        assert (
+            len(read(f"day,price,sales\n{first}\n" + csv(SALES.set_axis(DAYS), index=True, header=False)).cells) == 31
+        )
 
 
 @pytest.fixture
@@ -366,6 +380,88 @@ def test_a_time_may_take_several_columns(read):
     assert (time.order.tolist(), time.stamps[0]) == ([1, 0], pd.Timestamp("2024-01-01 14:00"))
 
 
+HOURS = pd.date_range("2021-03-15 18:00", periods=30, freq="h")
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("Time", form) for form in ("%H:%M:%S", "%H.%M.%S", "%H.%M", "%Hh%M", "%I.%M %p", "%H%M", "%H")]
+    + [("hr", "%H"), ("klo", "%H.%M.%S"), ("start", "%H:%M")],
+)
+def test_a_time_of_day_in_any_form_joins_its_date(read, name, form):
+    table = read(csv(SALES.assign(Date=HOURS.strftime("%d/%m/%Y"), **{name: HOURS.strftime(form)}), sep=";"))
+    time = find_time(table, "sales")
+    assert time.columns == ["Date", name] and time.stamps.tolist() == list(HOURS)
+    assert_clean(table)
+
+
+def test_a_time_with_dots_is_read_in_a_date_and_by_itself(time_of):
+    for form in ("%d.%m.%Y %H.%M.%S", "%d/%m/%Y %H.%M", "%Y-%m-%dT%H.%M.%SZ", "%d %b %Y %Hh%M"):
+        assert time_of(HOURS.strftime(form)).stamps.tolist() == list(HOURS)
+    assert time_of(HOURS.strftime("%H.%M.%S"), "time").stamps.diff()[1:].eq(pd.Timedelta(hours=1)).all()
+    assert time_of(["13.01.24", "14.01.24", "15.01.24"], date_order="dmy").stamps[0] == pd.Timestamp("2024-01-13")
+
+
+@pytest.mark.parametrize("form", ["{}", "{}.25"])
+def test_a_duration_is_not_taken_for_a_time_of_day(read, form):
+    table = read(SALES.assign(date=DAYS[:3].repeat(10), time=[form.format(7 * row % 23) for row in range(30)]))
+    assert find_time(table, "sales").columns == ["date"]
+
+
+SERIALS = 45292 + 3 * np.arange(30)
+SHUFFLED = np.random.default_rng(1).permutation(30)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "reason"),
+    [
+        ("visit", SERIALS, "dates, written as numbers"),
+        ("visit", SERIALS[SHUFFLED], "dates, written as numbers"),
+        ("seen", SERIALS + 0.25, "dates, written as numbers"),
+        ("seen", 1_706_702_400 + 86_400 * SHUFFLED, "dates, written as numbers"),
+        ("wave", 202401 + SHUFFLED % 12, "dates, written as numbers"),
+        ("birth date", 20_000 + 400 * SHUFFLED, "dates, written as numbers"),
+        ("customer_id", [f"{number:,}" for number in 1000 + 7 * SHUFFLED], "an identifier"),
+        ("customer_id", [f"{number:,}".replace(",", " ") for number in 990 + 7 * SHUFFLED], "an identifier"),
+        ("customer_id", ["C7", *range(29)], "an identifier"),
+        ("patientid", 1000 + 7 * SHUFFLED, "an identifier"),
+        ("ORDERNO", 1000 + 7 * SHUFFLED, "an identifier"),
+        ("n", [f"{number:,}" for number in 990 + SHUFFLED], "row numbers"),
+        ("wage", 34_000 + 500 * SHUFFLED, None),
+        ("salary", SERIALS, None),
+        ("reading", SERIALS[SHUFFLED] + 0.25, None),
+        ("year", 2000 + SHUFFLED // 2, None),
+        ("lipid", 100 + 7 * SHUFFLED, None),
+        ("amountpaid", 100 + 7 * SHUFFLED, None),
+        ("covid", SHUFFLED % 2, None),
+    ],
+)
+def test_dates_and_identifiers_are_no_features_however_they_are_written(read, name, cells, reason):
+    assert choose_features(read(SALES.assign(**{name: cells})), "sales").left_out.get(name) == reason
+
+
+def test_excels_day_numbers_are_the_time_under_any_name(time_of):
+    assert time_of(SERIALS, "visit").stamps.tolist() == list(pd.date_range("2024-01-01", periods=30, freq="3D"))
+
+
+@pytest.mark.parametrize("cell", ["about 5.5", "<2", "5,5", "5.5%", "inf", "1e999", "5.5 kg"])
+@pytest.mark.parametrize("row", [0, 7])
+def test_one_bad_cell_is_missing_and_its_column_stays(read, cell, row):
+    table = read(SALES.assign(price=SALES.price.astype(object).mask(SALES.index == row, cell)))
+    with pytest.raises(ValueError, match=f"row {row} "):
+        choose_features(table, "sales", ["price"])
+    features = choose_features(table, "sales")
+    np.testing.assert_array_equal(table.numbers(features.numbers).price, SALES.price.mask(SALES.index == row))
+    assert f"taken as missing: 1 ({cell!r} in row {row} " in describe(table, "sales", features)
+
+
+def test_a_feature_with_many_bad_cells_or_two_readings_is_refused(read):
+    with pytest.raises(ValueError, match=r"'3\+' in column 'kids', row 4 .* 6 such cells.*--features.*--categories"):
+        choose_features(read(SALES.assign(kids=[0, 1, 2, 1, "3+"] * 6)), "sales", categories=True)
+    with pytest.raises(ValueError, match="'1,349' in column 'rent'.*--decimal"):
+        choose_features(read('rent,sales\n950,1\n"1,349",2\n'), "sales")
+
+
 MIXED = SALES.assign(
     promo=[True, False, None] * 10,
     age=RANDOM.integers(20, 30, 30),
@@ -407,7 +503,8 @@ def test_the_account_of_a_table(read):
         "Our till\n" + csv(frame.assign(date=frame.date.str.replace(r"(....)(..)(..)", r"\3.\2.\1", regex=True)))
     )
     time = find_time(table, "sales")
-    assert describe(table, "sales", choose_features(table, "sales", time=time), time).splitlines() == [
+    features = choose_features(table, "sales", skip=time.columns)
+    assert describe(table, "sales", features, time_line(time)).splitlines() == [
         "Read in.csv (UTF-8 text with commas): 30 rows, 1 without a target.",
         "Skipped 1 row above the header.",
         "Time: date (dates, day first), from 20.01.2024 to 18.02.2024. The file is newest first, so it is read "

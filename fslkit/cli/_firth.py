@@ -14,16 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", required=True, metavar="FILE.csv", help="the comparison; the coefficients and their plot go beside it"
     )
     parser.add_argument(
-        "--features", nargs="+", metavar="COLUMN", help="the columns to predict from (default: all that can serve)"
+        "--features", nargs="+", metavar="COLUMN", help="the columns to predict from (default: all but identifiers)"
     )
     parser.add_argument("--categories", nargs="+", metavar="COLUMN", help="columns whose numbers are only codes")
-    parser.add_argument("--reference", metavar="CLASS", help="what the odds are against (default: the first in order)")
+    parser.add_argument("--reference", metavar="CLASS", help="the class that odds are against (default: the first)")
     parser.add_argument(
         "--baseline",
         nargs=2,
         action="append",
         metavar=("COLUMN", "CATEGORY"),
-        help="what a column's other categories are set against (default: the commonest); may be repeated",
+        help="the category that a column's others are compared with (default: the commonest); may be repeated",
     )
     _tables.add_arguments(parser)
 

@@ -1,8 +1,4 @@
-"""The flags of every command that reads a table.
-
-_tables.add_arguments(parser, time=True)          # in the command's add_arguments
-stream_file(..., **_tables.reading(options))      # which hands them on: read_table(file, target, **reading)
-"""
+"""The flags of every command that reads a table."""
 
 import argparse
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 
 def add_arguments(parser: argparse.ArgumentParser, time: bool = False) -> None:
     """With `time`, also --time, which the command passes on itself, and --date-order."""
-    group = parser.add_argument_group("reading the table", "Each is settled from the file, unless it is given.")
+    group = parser.add_argument_group("reading the table", "Each is worked out from the file, unless it is given.")
     if time:
         group.add_argument("--time", metavar="COLUMN", help="the column that orders the rows, or none")
         group.add_argument("--date-order", choices=("dmy", "mdy", "ymd"), help="how to read a date such as 01/02/03")

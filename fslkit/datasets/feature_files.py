@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fslkit import _files
 from fslkit.datasets import tables
-from fslkit.datasets.tables import features as _table_features
-from fslkit.datasets.tables import report as _table_report
+from fslkit.datasets.tables.features import Features, has_units, identifier
 from fslkit.datasets.tables.messages import TableError, shown
+from fslkit.datasets.tables.report import describe
 
 MAX_BYTES = 8 * 10**9  # a CSV file takes far more memory than its size, and has the limit of every table
 SPLIT = r"(?<![a-z])(base|val|novel)(?![a-z])"
@@ -156,27 +156,27 @@ def _csv(path: Path) -> tuple[np.ndarray, np.ndarray]:
     for name in rows.columns[rows.isna().any()][:1]:
         row = rows[name].isna().argmax()
         raise ValueError(f"{path} has an empty or NaN cell in column {name!r}, row {row} (counting from 0).")
-    print(_table_report.describe(table, "label", _table_features.Features(columns, [], left_out)))
+    print(describe(table, "label", Features(columns, [], left_out)))
     return rows.to_numpy(np.float32), labels.to_numpy(str)
 
 
 def _feature_columns(table: tables.Table) -> tuple[list[str], dict[str, str]]:
-    """Every column of numbers but those that name the rows, and the reason for each of the others.
+    """Every column of numbers that is not an identifier, and the reason for leaving out each of the others.
 
-    No column is left out for its values, as the commands do, since the files of a set must have the same features.
+    A constant column stays, since the base, validation and novel files must all have the same features.
     """
-    left_out = dict.fromkeys(table._reading.unnamed, "no name")
+    left_out = dict.fromkeys(table.unnamed, "no name")
     names = [name for name in table.cells if name != table.name("label")]
     for name in names:
         kind = table.kind(name)
-        if kind == "empty" and name not in table._reading.blank:
+        if kind == "empty" and name not in table.blank:
             raise ValueError(f"{table.path}: column {name!r} is NaN in every row. Fill it or remove it.")
-        if kind == "text" and _table_features.has_units(table, name):
+        if kind == "text" and has_units(table, name):
             raise ValueError(
                 f"{table.path}: column {name!r} holds numbers with a unit, such as "
                 f"{shown(table.column(name).dropna().iloc[0])}. Move the unit into the header, or remove the column."
             )
-        if reason := _table_features.identifier(table, name) if kind == "numbers" else kind:
+        if reason := identifier(table, name) if kind == "numbers" else kind:
             left_out[name] = reason
     columns = [name for name in names if name not in left_out]
     if not columns:

@@ -1,4 +1,7 @@
-"""The coefficient table of an exact fit: from its whitened coordinates back to the user's columns and classes."""
+"""The coefficient table of an exact fit: from its whitened coordinates back to the user's columns and classes.
+
+Saved classifiers refer to `ExactFit` by this module's name, so the name must not change.
+"""
 
 import itertools
 import warnings
@@ -10,8 +13,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 
-from fslkit.firth import _exact
-from fslkit.firth._profile import Inference, Profile
+from fslkit.firth import exact
+from fslkit.firth.profile_likelihood import Inference, Profile
 
 MAX_WORK = 3 * 10**9  # about a minute on one core
 _WORK_OF_A_ROW = 2500  # what a row costs in each fit, beside its parameters² for the information
@@ -54,7 +57,7 @@ def summarise(fit: ExactFit, classes: list, reference: int, level: float, max_it
             f"Profile intervals are too slow for {len(inputs):,} rows and {len(parameters):,} parameters. "
             "Use fewer columns or classes."
         )
-    peak = _exact.evaluate(parameters, inputs, counts)
+    peak = exact.evaluate(parameters, inputs, counts)
 
     names = term_names(fit.names)
     terms = np.block([[fit.whitening, np.zeros((len(fit.names), 1))], [-fit.centre @ fit.whitening, 1]])
@@ -78,7 +81,7 @@ def summarise(fit: ExactFit, classes: list, reference: int, level: float, max_it
 
     if not determined.all():
         listed = ", ".join(map(repr, itertools.islice(itertools.compress(names, ~determined), 20)))
-        message = f"The rows cannot tell the coefficients of {listed}: remove constant and collinear columns."
+        message = f"The data do not determine the coefficients of {listed}: remove constant and collinear columns."
         warnings.warn(message, stacklevel=3)
     if table.dropna(subset="coef").isna().any(axis=None):
         message = "Some profiles did not converge, and their entries are left empty. Raise max_iter."

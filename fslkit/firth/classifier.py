@@ -8,36 +8,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special
-from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import Normalizer
-from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from fslkit.firth import _exact, _summary
-from fslkit.firth._linear import LinearSoftmax
+from fslkit.firth import _summary, exact
+from fslkit.firth.linear_softmax import LinearSoftmax
 
 MAX_WORK, MAX_NUMBERS = 10**10, 5 * 10**7  # of the exact form: rows × parameters², and rows × parameters
 _MAX_PARAMETERS = 2000  # of the exact form, which inverts a matrix of this size in every iteration
+_L2 = 1.0  # of lam="auto": scikit-learn's 1/C
+_UNCONVERGED = "The fit had not converged after {} iterations. Raise max_iter, tol or lam."
 
 
 class FirthClassifier(LinearSoftmax):
     """A linear softmax classifier that stays finite with few examples, even separable ones.
 
-    Its exact form is for inference, through `summary`. It has no L2 term, so `FirthClassifierCV` predicts better.
-
-    lam       λ of the short form, which adds λ times the mean of -log p over rows and classes; or "exact" for the
-              textbook penalty, -½ log det of the Fisher information
+    lam       "auto", for prediction: half an extra example of each class, and scikit-learn's default L2 term on
+              rescaled columns. The other two have no L2 term:
+              "exact", for `summary`: the textbook penalty, -½ log det of the Fisher information
+              a number: the paper's short form, which adds λ times the mean of -log p over rows and classes
     max_iter  the most iterations of L-BFGS; a fit that stops there warns
     tol       the fit has converged once no entry of the gradient exceeds this, in whitened coordinates
 
-    `coef_` is (class, feature) and `intercept_` (class,), with a single row for two classes, as in scikit-learn. Where
-    the rows do not determine the coefficients, it takes the smallest that fit. A sample weight counts as repetitions.
+    Where the data do not determine the coefficients, it takes the smallest that fit. A sample weight counts as
+    repetitions. Only an exact fit keeps its training rows, which `summary` needs.
     """
 
-    def __init__(self, lam: float | str = 1.0, max_iter: int = 1000, tol: float = 1e-7):
+    def __init__(self, lam: float | str = "auto", max_iter: int = 1000, tol: float = 1e-7):
         self.lam, self.max_iter, self.tol = lam, max_iter, tol
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -54,13 +52,18 @@ class FirthClassifier(LinearSoftmax):
         rows, places = np.unique(x[used], axis=0, return_inverse=True)
         counts = np.zeros((len(rows), len(self.classes_)))
         np.add.at(counts, (places.ravel(), codes), weights[used])
+        self._exact_fit = None
+        if self.lam == "auto":
+            self._fit_with_l2(rows, counts)
+            return self
+
         centre, whitening = _whiten(rows)
         inputs = np.c_[(rows - centre) @ whitening, np.ones(len(rows))]
         solution = self._solve(inputs, counts)
         self._keep(solution, centre, whitening)
-        names = list(getattr(X, "columns", [f"x{place}" for place in range(x.shape[1])]))
-        exact_fit = _summary.ExactFit(names, rows, counts, centre, whitening, solution)
-        self._exact_fit = exact_fit if self.lam == "exact" else None
+        if self.lam == "exact":
+            names = list(getattr(X, "columns", [f"x{place}" for place in range(x.shape[1])]))
+            self._exact_fit = _summary.ExactFit(names, rows, counts, centre, whitening, solution)
         return self
 
     def summary(self, level: float = 0.95, reference: Any = None) -> pd.DataFrame:
@@ -85,22 +88,43 @@ class FirthClassifier(LinearSoftmax):
         return _summary.summarise(fit, classes, place, level, self.max_iter)
 
     def _check_parameters(self) -> None:
-        if self.lam != "exact" and not (isinstance(self.lam, Real) and 0 <= float(self.lam) < np.inf):
-            raise ValueError(f"lam={self.lam!r} is not allowed: it must be a number from 0 up, or 'exact'.")
+        if self.lam not in ("auto", "exact") and not (isinstance(self.lam, Real) and 0 <= float(self.lam) < np.inf):
+            raise ValueError(f"lam={self.lam!r} is not allowed: it must be 'auto', 'exact' or a number from 0 up.")
         if not (isinstance(self.max_iter, Integral) and self.max_iter >= 1):
             raise ValueError(f"max_iter={self.max_iter!r} is not allowed: it must be a whole number from 1 up.")
         if not (isinstance(self.tol, Real) and self.tol > 0):
             raise ValueError(f"tol={self.tol!r} is not allowed: it must be a number above 0.")
 
+    def _fit_with_l2(self, rows: NDArray, counts: NDArray) -> None:
+        """Fit `lam="auto"` to distinct rows (row, feature) and their counts (row, class)."""
+        total, n_classes = counts.sum(), counts.shape[1]
+        shares = counts.sum(1) / total
+        centre = shares @ rows
+        gain = _rescaling(rows, shares)
+        _, deviations, directions = np.linalg.svd(
+            np.sqrt(shares)[:, None] * (rows - centre) * gain, full_matrices=False
+        )
+
+        # With two classes, scikit-learn penalises the difference of their weights, which doubles the term.
+        l2 = _L2 * (2 if n_classes == 2 else 1) / (total + n_classes / 2)  # the loss is a mean over the examples
+        lengths = np.sqrt(deviations**2 + n_classes * l2)  # dividing by these evens out the curvature, for L-BFGS
+        axes = gain[:, None] * directions.T / lengths
+        inputs = np.c_[(rows - centre) @ axes, np.ones(len(rows))]
+        soft_counts = counts + shares[:, None] / 2  # the short form at λ = classes / (2 rows)
+        solution, converged = self._solve_short(inputs, soft_counts, ridge=np.append(l2 / lengths**2, 0)[:, None])
+        if not converged:
+            warnings.warn(_UNCONVERGED.format(self.n_iter_), ConvergenceWarning, stacklevel=3)
+        self._keep(solution, centre, axes)
+
     def _solve(self, inputs: NDArray, counts: NDArray) -> NDArray:
         """Weights (input, class) for orthogonal inputs (row, input) of mean square 1, and counts (row, class)."""
-        (n_rows, n_inputs), n_classes, exact = inputs.shape, counts.shape[1], self.lam == "exact"
-        extra = 0.5 if exact else float(self.lam) / n_classes * counts.sum(1, keepdims=True)
+        (n_rows, n_inputs), n_classes, is_exact = inputs.shape, counts.shape[1], self.lam == "exact"
+        extra = 0.5 if is_exact else float(self.lam) / n_classes * counts.sum(1, keepdims=True)
         self.n_iter_ = 1
         if n_rows == n_inputs and self.lam != 0:  # any logits can be met, and either penalty only adds to the counts
             return inputs.T @ np.log(counts + extra) / n_rows
 
-        if exact:
+        if is_exact:
             solution, converged = self._solve_exact(inputs, counts)
         else:
             solution, converged = self._solve_short(inputs, counts + extra)
@@ -108,8 +132,7 @@ class FirthClassifier(LinearSoftmax):
             message = "The classes are separable, so lam=0 has no finite best fit. Use lam above 0, or 'exact'."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         elif not converged:
-            message = f"The fit had not converged after {self.n_iter_} iterations. Raise max_iter, tol or lam."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warnings.warn(_UNCONVERGED.format(self.n_iter_), ConvergenceWarning, stacklevel=3)
         return solution
 
     def _solve_exact(self, inputs: NDArray, counts: NDArray) -> tuple[NDArray, bool]:
@@ -122,47 +145,52 @@ class FirthClassifier(LinearSoftmax):
                 f"lam='exact' is too slow for {n_rows:,} rows and {size:,} parameters. Use the short form, which is "
                 f"close to it at lam={close_lam:.2g}, or fewer features."
             )
-        found = _exact.maximise(np.zeros(size), inputs, counts, self.tol, self.max_iter)
+        found = exact.maximise(np.zeros(size), inputs, counts, self.tol, self.max_iter)
         self.n_iter_ = max(1, found.n_iter)
         return np.c_[np.zeros(n_inputs), found.point.parameters.reshape(-1, n_inputs).T], found.converged
 
-    def _solve_short(self, inputs: NDArray, soft_counts: NDArray) -> tuple[NDArray, bool]:
-        """The weights, and whether they have converged."""
+    def _solve_short(self, inputs: NDArray, soft_counts: NDArray, ridge: NDArray | float = 0.0) -> tuple[NDArray, bool]:
+        """The weights, and whether they have converged. `ridge` (input, 1) is each input's L2 term."""
         shape = (inputs.shape[1], soft_counts.shape[1])
         shares = soft_counts / soft_counts.sum()
 
         def objective(flat: NDArray) -> tuple[float, NDArray]:
-            log_p = special.log_softmax(inputs @ flat.reshape(shape), 1)
+            weights = flat.reshape(shape)
+            log_p = special.log_softmax(inputs @ weights, 1)
             logit_gradient = np.exp(log_p) * shares.sum(1, keepdims=True) - shares
-            return -(shares * log_p).sum(), (inputs.T @ logit_gradient).ravel()
+            loss = -(shares * log_p).sum() + (ridge * weights**2).sum() / 2
+            return loss, (inputs.T @ logit_gradient + ridge * weights).ravel()
 
         options: dict[str, Any] = {"maxiter": self.max_iter, "gtol": self.tol, "ftol": 0, "maxcor": 30}
         fit = optimize.minimize(objective, np.zeros(shape).ravel(), jac=True, method="L-BFGS-B", options=options)
-        self.n_iter_ = fit.nit
+        self.n_iter_ = max(1, fit.nit)
         return fit.x.reshape(shape), np.abs(fit.jac).max() <= self.tol
 
 
-def few_shot_probabilities(support: NDArray, labels: NDArray, query: NDArray) -> NDArray:
-    """Probabilities (query, class) from deep features (row, feature), with every class weighed alike.
+def _ranges(rows: NDArray) -> NDArray:
+    """Each column's range (feature,). A column that varies only in its last digits is constant, and gets 0."""
+    ranges = np.ptp(rows, axis=0).astype(np.float64)
+    return ranges * (ranges > 10 * np.finfo(rows.dtype).eps * np.abs(rows.mean(0, dtype=np.float64)))
 
-    With about as many rows as features, a converged fit is mostly noise. So beyond 32 rows it keeps a quarter as many
-    principal components. That rule and λ were chosen on CIFAR-FS's validation classes.
+
+def _rescaling(rows: NDArray, shares: NDArray) -> NDArray:
+    """Factors (feature,) that give the columns one range, and a mean variance of 1. `shares` (row,) sum to 1.
+
+    Units then change nothing. Dividing by each column's own deviation would inflate those that are nearly always 0.
     """
-    n_components = min(len(support) - 1, support.shape[1], max(32, len(support) // 4, len(set(labels))))
-    reduce = make_pipeline(Normalizer(), PCA(n_components, svd_solver="full"))
-    x = reduce.fit_transform(support.astype(np.float64))
-    classifier = FirthClassifier(lam=0.3, tol=1e-5).fit(x, labels, compute_sample_weight("balanced", labels))
-    return classifier.predict_proba(reduce.transform(query.astype(np.float64)))
+    ranges = _ranges(rows)
+    varying = ranges > 0
+    gain = varying / np.where(varying, ranges, 1)
+    variances = shares @ ((rows - shares @ rows) * gain) ** 2
+    return gain / np.sqrt(variances[varying].mean()) if varying.any() else gain
 
 
 def _whiten(rows: NDArray) -> tuple[NDArray, NDArray]:
     """A centre (feature,) and a map (feature, rank) that give the rows orthogonal columns of mean square 1."""
-    centre = rows.mean(0, dtype=np.float64)
-    rounding, spread = 10 * np.finfo(rows.dtype).eps, np.ptp(rows, axis=0).astype(np.float64)
-    spread *= spread > rounding * np.abs(centre)  # a column that varies only in its last digits is constant
+    centre, spread = rows.mean(0, dtype=np.float64), _ranges(rows)
     # Columns keep their own units, but one far smaller than the largest is raised, or it would pass for rounding error.
     gain = np.maximum(1, 1e-3 * spread.max() / np.where(spread > 0, spread, np.inf)) * (spread > 0)
     _, values, directions = np.linalg.svd((rows - centre) * gain, full_matrices=False)
-    kept = values > values[0] * max(1e-10, rounding)
+    kept = values > values[0] * max(1e-10, 10 * np.finfo(rows.dtype).eps)
     kept[len(rows) - 1 :] = False  # centring takes one direction away
     return centre, gain[:, None] * directions[kept].T / values[kept] * np.sqrt(len(rows))

@@ -16,8 +16,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from fslkit.firth import _folds, _penalised
-from fslkit.firth._linear import LinearSoftmax
+from fslkit.firth import penalised
+from fslkit.firth.folds import NEVER_HELD_OUT, deal
+from fslkit.firth.linear_softmax import LinearSoftmax
 
 # The candidates are every λ with every L2 term. Their prior is centred on scikit-learn's default, an L2 term of 1.
 _LAM_PRIOR = {0.0: 0.6, 0.03: 0.35, 0.3: 0.05}
@@ -29,19 +30,17 @@ _FOLD_TOL, _FINAL_TOL, _MAX_ITERATIONS = 1e-4, 1e-7, 5000
 
 
 class FirthClassifierCV(LinearSoftmax):
-    """A linear softmax classifier for few examples, which sets its own penalties. It is the one to use for prediction.
+    """A linear softmax classifier for few examples, which chooses its two penalties by cross-validation.
 
-    It minimises Σ_i (cross-entropy_i + λ R_i) + l2 |W|²/2. A few held-out rows say little, and the pair of λ and l2
-    that scores best on them is mostly lucky. So each pair is weighed by its prior times exp(-its summed Brier score),
-    and `lam_` and `l2_` are the weighted means, the second on a log scale. With one row a class, the prior decides.
+    It minimises Σ_i (cross-entropy_i + λ R_i) + l2 |W|²/2, where R is Firth's short form. With few rows, the pair of λ
+    and l2 that scores best on held-out rows mostly wins by luck. So each pair gets a weight, its prior times
+    exp(-its summed Brier score), and `lam_` and `l2_` are the weighted means, the second on a log scale.
 
     cv            the number of stratified folds; fewer if no class has so many rows
     standardise   scale each column to variance 1, so that units change nothing. False scales them all by one factor,
                   for columns that share a unit, such as pixels or a network's features
     class_weight  None, "balanced", or a weight for each label, as in scikit-learn
     random_state  shuffles the rows into folds
-
-    `coef_` is (class, feature) and `intercept_` (class,), in the columns' own units, with a single row for two classes.
     """
 
     def __init__(
@@ -74,7 +73,7 @@ class FirthClassifierCV(LinearSoftmax):
         self.lam_, self.l2_ = _choose(x, y, row_weights, folds)
 
         lam, l2 = x.new_tensor([self.lam_]), x.new_tensor([self.l2_])
-        (solution,) = _penalised.fit(x, y, row_weights[None], lam, l2, _FINAL_TOL, _MAX_ITERATIONS)
+        (solution,) = penalised.fit(x, y, row_weights[None], lam, l2, _FINAL_TOL, _MAX_ITERATIONS)
         self._keep(solution.T.numpy(), centre, axes)
         return self
 
@@ -91,9 +90,9 @@ def _principal_axes(features: NDArray, standardise: bool) -> tuple[NDArray, NDAr
 
 def _enough_folds(codes: NDArray, n_folds: int, random: np.random.RandomState) -> NDArray:
     """Each row's fold (row,). A long table needs only its first few."""
-    folds = _folds.deal(codes, n_folds, random)
+    folds = deal(codes, n_folds, random)
     n_needed = math.ceil(n_folds * _ENOUGH_HELD_OUT / len(codes))
-    return np.where(folds < n_needed, folds, _folds.NEVER_HELD_OUT)
+    return np.where(folds < n_needed, folds, NEVER_HELD_OUT)
 
 
 def _choose(x: Tensor, labels: Tensor, weights: Tensor, folds: Tensor) -> tuple[float, float]:
@@ -110,8 +109,9 @@ def _choose(x: Tensor, labels: Tensor, weights: Tensor, folds: Tensor) -> tuple[
 def _credit(gains: Tensor, new_errors: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Each candidate's summed gain in Brier score over the default. Gains and errors are (candidate, row).
 
-    A strong L2 term can score well by giving a rare class up. So the gain must also hold with every class weighed
-    alike, and errors that move to the rare classes are charged. With equal classes neither changes anything.
+    A strong L2 term can score well by never predicting a rare class. So the gain must also hold when all classes have
+    equal weight, and errors that move to rare classes count against it. With classes of equal size,
+    neither rule changes anything.
     """
     alike = torch.from_numpy(compute_sample_weight("balanced", labels.numpy()))
     moved_errors = (new_errors @ (alike - weights)).clamp(min=0)
@@ -131,7 +131,7 @@ def _held_out_losses(
         return brier, wrong
     held_out = folds == torch.arange(n_folds)[:, None]  # (fold, row)
     row_weights = (weights * ~held_out).repeat_interleave(len(lam), 0)
-    fits = _penalised.fit(x, labels, row_weights, lam.repeat(n_folds), l2.repeat(n_folds), _FOLD_TOL, _MAX_ITERATIONS)
+    fits = penalised.fit(x, labels, row_weights, lam.repeat(n_folds), l2.repeat(n_folds), _FOLD_TOL, _MAX_ITERATIONS)
     one_hot = F.one_hot(labels).T
     for rows, solutions in zip(held_out, fits.split(len(lam)), strict=True):
         probabilities = (solutions @ x[rows].T).softmax(1)

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from fslkit.firth import _folds
+from fslkit.firth import folds
 from fslkit.firth.classifier import FirthClassifier
 from fslkit.firth.classifier_cv import FirthClassifierCV
 
@@ -39,10 +39,10 @@ class Split(NamedTuple):
 
 
 def splits(codes: NDArray, random: np.random.RandomState) -> list[Split]:
-    """Stratified folds for labels (row,) from 0, dealt again several times if the table is short."""
+    """Stratified folds for labels (row,) from 0, drawn several times if the table is short."""
     n_repeats = min(MAX_REPEATS, math.ceil(_ENOUGH_HELD_OUT / len(codes)))
-    deals = [_folds.deal(codes, N_FOLDS, random) for _ in range(n_repeats)]
-    held_out = [folds == fold for folds in deals for fold in range(folds.max() + 1)]
+    deals = [folds.deal(codes, N_FOLDS, random) for _ in range(n_repeats)]
+    held_out = [deal == fold for deal in deals for fold in range(deal.max() + 1)]
     return [Split(np.flatnonzero(~rows), np.flatnonzero(rows)) for rows in held_out]
 
 

@@ -9,12 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.preprocessing import StandardScaler
 
+from fslkit.apply.table_dates import is_in_order
+from fslkit.apply.table_features import choose_features
 from fslkit.datasets.tables import Table
-from fslkit.datasets.tables.features import Features, choose_features
+from fslkit.datasets.tables.features import MIN_COUNTED, QUANTITY_NAME, Features
 from fslkit.datasets.tables.messages import listed, matches, shown
 
 MAX_CLASSES, MAX_NUMBERED_CLASSES = 30, 10
 MAX_CELLS = 10**7  # of the design matrix
+MAX_WORK = 10**9  # (rows + parameters) × parameters², for each of the exact form's fits
 RARE = 5  # a category with fewer rows is pointed out
 _COLLINEAR = 1e-7  # the share of a column's length that the columns before it leave unexplained
 _NEARLY_COLLINEAR = 0.1  # a share that inflates its coefficient's variance a hundredfold
@@ -32,6 +35,11 @@ class Design(NamedTuple):
     def is_wide(self) -> bool:
         """Whether there are more coefficients for each class, with the intercept, than rows."""
         return self.x.shape[1] + 1 > len(self.x)
+
+    @property
+    def n_parameters(self) -> int:
+        """How many coefficients the rows can determine."""
+        return min(len(self.x), self.x.shape[1] + 1) * (len(self.classes) - 1)
 
 
 def read_labels(table: Table, target: str, as_categories: bool) -> pd.Series:
@@ -52,25 +60,34 @@ def read_labels(table: Table, target: str, as_categories: bool) -> pd.Series:
     return labels
 
 
-def select_features(table: Table, target: str, names: list[str] | None, categories: list[str]) -> Features:
-    """The reader's choice, with `categories` as categories, and without mostly missing columns, unless named."""
+def select_features(table: Table, labels: pd.Series, names: list[str] | None, categories: list[str]) -> Features:
+    """The columns in `names`, or else all that can predict `labels`. Those in `categories` hold codes, not amounts."""
+    target = str(labels.name)
     coded = [name for name in categories if name != target]
     others = None if names is None else [name for name in names if table.name(name) not in coded]
-    numbers, text, left_out = choose_features(table, target, others, categories=True)
-    left_out = {name: reason for name, reason in left_out.items() if name not in coded}
+    numbers, text, left_out = choose_features(table, target, others, categories=True, skip=coded)
     if names is None:
         counts = table.numbers(numbers).count().to_dict() | table.cells[text].count().to_dict()
-        sparse = [name for name, count in counts.items() if count < len(table.cells) / 2 and name not in coded]
+        sparse = [name for name, count in counts.items() if count < len(table.cells) / 2]
         left_out |= dict.fromkeys(sparse, "missing in most rows")
-    numbers = [name for name in numbers if name not in left_out and name not in coded]
+        counters = [name for name in numbers if _counts_through_classes(table.parse(name).values, labels, name)]
+        left_out |= dict.fromkeys(counters, "an identifier, it seems: it counts through rows that are sorted by class")
+    numbers = [name for name in numbers if name not in left_out]
     text = [name for name in dict.fromkeys(text + coded) if name not in left_out]
     return Features(numbers, text, left_out)
 
 
-def build(
+def _counts_through_classes(values: pd.Series, labels: pd.Series, name: str) -> bool:
+    """Whether whole numbers count up or down a file that is sorted by class. They would give every label away."""
+    is_counter = len(values) >= MIN_COUNTED and values.is_unique and is_in_order(values) and not (values % 1).any()
+    codes, _ = labels.dropna().factorize()  # in order of first appearance
+    return is_counter and not QUANTITY_NAME.fullmatch(name) and bool((np.diff(codes) >= 0).all())
+
+
+def build_design(
     table: Table, labels: pd.Series, features: Features, reference: str | None, baselines: Mapping[str, str]
 ) -> Design:
-    """The complete rows, as R's glm takes them. They are sorted, so that the file's order cannot change the folds.
+    """The rows with no missing cell, as in R's glm. They are sorted, so that the file's order cannot change the folds.
 
     `reference` is a class, or None for the first in order. `baselines` holds a category for some columns.
     """
@@ -101,7 +118,7 @@ def build(
     if len(complete) * n_terms > MAX_CELLS:
         raise ValueError(
             f"{len(complete):,} rows of {n_terms:,} columns, with one for each category, are past the limit of "
-            f"{MAX_CELLS:,} cells. Choose by --features."
+            f"{MAX_CELLS:,} cells. Name fewer columns in --features."
         )
 
     parts = []
@@ -119,7 +136,13 @@ def build(
         raise ValueError(
             f"A column and a category are both named {x.columns[x.columns.duplicated()][0]!r}. Rename one."
         )
-    return Design(x, pd.Index(classes).get_indexer(labels), classes, against, notes)
+    design = Design(x, pd.Index(classes).get_indexer(labels), classes, against, notes)
+    if (len(x) + design.n_parameters) * design.n_parameters**2 > MAX_WORK:
+        raise ValueError(
+            f"{len(x):,} rows and {design.n_parameters:,} parameters are too many to cross-validate the exact form. "
+            "Name fewer columns in --features. To predict from all of them, use fslkit.FirthClassifierCV in Python."
+        )
+    return design
 
 
 def _missing_notes(values: pd.DataFrame, n_complete: int) -> list[str]:
@@ -190,7 +213,7 @@ def without_redundant_columns(design: Design) -> Design:
     if nearly := list(design.x.columns[(unexplained > _COLLINEAR) & (unexplained < _NEARLY_COLLINEAR)]):
         notes.append(
             f"Nearly a linear function of earlier columns: {listed(nearly)}. The coefficients of all those columns "
-            "will mean little. If two measure one thing, drop one by --features."
+            "will mean little. If two measure one thing, leave one out of --features."
         )
     return design._replace(x=design.x.drop(columns=collinear), notes=design.notes + notes)
 

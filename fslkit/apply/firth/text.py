@@ -35,7 +35,7 @@ def separation(kind: Separation, alone: list[str]) -> str:
     """`alone` are the terms that separate the classes with no help from others."""
     if alone and kind == "unknown":
         kind = "some"
-    return _SEPARATIONS[kind] + f" Enough by itself to make a coefficient infinite: {listed(alone)}." * bool(alone)
+    return _SEPARATIONS[kind] + f" Each of these separates them by itself: {listed(alone)}." * bool(alone)
 
 
 def comparison(table: pd.DataFrame, scores: pd.DataFrame, design: Design) -> str:
@@ -52,7 +52,7 @@ def comparison(table: pd.DataFrame, scores: pd.DataFrame, design: Design) -> str
     lines += [
         "",
         f"Always naming the commonest class is right in {sizes.max() / n_scored:.1%} of the scored rows, and the "
-        f"classes' shares alone have a log loss of {stats.entropy(sizes):.3f}.",
+        f"log loss of predicting the class frequencies is {stats.entropy(sizes):.3f}.",
     ]
     if n_scored < FEW_HELD_OUT:
         lines.append(f"With only {n_scored} rows to score, these intervals may well be too narrow.")
@@ -75,7 +75,7 @@ def answer(table: pd.DataFrame) -> str:
     """One sentence. Log loss decides, since it sees more than accuracy does, and an interval must leave out zero."""
     plain, l2 = (_sign(table, FIRTH, f"log_loss_minus_{rival}") for rival in RIVALS)
     loss = table.log_loss
-    than = {-1: "better than", 0: "within chance of", 1: "worse than"}
+    than = {-1: "better than", 0: "not clearly different from", 1: "worse than"}
     verdict, than_plain, doubt = {-1: "Yes", 0: "Not clearly", 1: "No"}[plain], than[plain], ""
     if plain == 0 and loss[PLAIN] > COLLAPSE * loss[FIRTH]:
         verdict, than_plain, doubt = "Probably", "far below", " (a gap that rests on few rows)"
@@ -96,7 +96,7 @@ def cautions(table: pd.DataFrame, design: Design, is_separated: bool) -> list[st
     is_useless = table.log_loss >= stats.entropy(np.bincount(design.codes))
     if is_useless[FIRTH]:
         who = "None of the four models has" if is_useless.all() else "Firth's fit does not have"
-        lines.append(f"{who} a lower log loss than the classes' shares alone.")
+        lines.append(f"{who} a lower log loss than predicting the class frequencies.")
     if is_separated and not design.is_wide:
         lines.append("For coefficients and intervals use Firth's, whatever that answer: the classes are separated.")
     return lines

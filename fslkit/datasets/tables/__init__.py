@@ -1,37 +1,24 @@
 """Read a user's table, as a spreadsheet or a program saves it. docs/tables.md says what is read, and how.
 
-    table = read_table(path, "sales", decimal=",")    # the cells, as text
-    target = table.name("sales")                      # as the file spells it
-    table.numbers([target]), table.labels(target)     # a column is parsed only when it is asked for
-
-A command goes on with `_table_time.find_time`, `_table_features.choose_features` and `_table_report.describe`.
+table = read_table(path, "sales", decimal=",")    # the cells, as text
+target = table.name("sales")                      # as the file spells it
+table.numbers([target]), table.labels(target)     # a column is parsed only when it is asked for
 """
 
 from collections import Counter
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fslkit._files import as_text as as_text  # its name in release 0.1
-from fslkit.datasets.tables import dates as _table_dates
-from fslkit.datasets.tables import numbers as _table_numbers
-from fslkit.datasets.tables import rows as _table_rows
-from fslkit.datasets.tables import text as _table_text
-from fslkit.datasets.tables import workbook as _table_workbook
-from fslkit.datasets.tables.dates import DATE as DATE
-from fslkit.datasets.tables.header import HEADER_LINES as HEADER_LINES
+from fslkit.datasets.tables import dates, numbers, rows, text, workbook
 from fslkit.datasets.tables.header import Grid
 from fslkit.datasets.tables.messages import CellError, TableError, matches, no_column
-from fslkit.datasets.tables.numbers import CURRENCY as CURRENCY
-from fslkit.datasets.tables.numbers import DRESSED_NUMBER as DRESSED_NUMBER
-from fslkit.datasets.tables.numbers import NUMBER as NUMBER
-from fslkit.datasets.tables.numbers import TO_PYTHON as TO_PYTHON
-from fslkit.datasets.tables.rows import TOTAL as TOTAL
+from fslkit.datasets.tables.numbers import Numbers
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 1_000_000
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
@@ -41,30 +28,23 @@ _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", "
 _SAMPLE = 200  # the cells, spread over a column, that decide its kind
 
 
-class _Reading(NamedTuple):
-    """What the user said of a file, and what the reader found beside its cells."""
-
-    decimal: str | None = None
-    date_order: str | None = None
-    source: str = "text"
-    notes: tuple[str, ...] = ()  # a sentence for each kind of row that was skipped
-    unnamed: tuple[str, ...] = ()  # the columns that were dropped for lack of a name, such as "column 1"
-    blank: tuple[str, ...] = ()  # the columns with nothing in them, not even "NaN"
-
-
-class _Fields(NamedTuple):
-    cells: pd.DataFrame
-    path: Path
-    separator: str
-
-
-class Table(_Fields):
-    """Cells as stripped text, or NaN where missing. The index counts rows from 0, without the empty ones.
+@dataclass(eq=False)
+class Table:
+    """A table's cells, and how they were read. Rows count from 0, without the empty ones.
 
     Every method takes a column's name as a user types it, in any case and with either form of its accents.
     """
 
-    _reading = _Reading()  # not a field, since programs unpack a table into three
+    cells: pd.DataFrame  # stripped text, or NaN where a cell is missing
+    path: Path
+    separator: str  # "" for a workbook
+    source: str  # such as "UTF-8 text with commas"
+    decimal: str | None  # the decimal mark, if the user gave one
+    date_order: str | None  # "dmy", "mdy" or "ymd", if the user gave one
+    notes: list[str]  # a sentence for each kind of row or cell that was skipped
+    blank: list[str]  # the columns with nothing in them, not even "NaN"
+    unnamed: list[str] = field(default_factory=list)  # the columns that were dropped for lack of a name
+    parsed: dict[str, Numbers] = field(default_factory=dict)  # the columns that have been read as numbers so far
 
     def name(self, name: str) -> str:
         """The file's own spelling of a column's name, or a message that lists the columns."""
@@ -80,26 +60,26 @@ class Table(_Fields):
         return self.cells[self.name(name)]
 
     def kind(self, name: str) -> str:
-        """What most cells of a column are: "dates", "numbers" or "text"; or else "empty". Booleans are numbers."""
+        """What most cells of a column are: "dates", "numbers", "text" or "empty". True and False are numbers."""
         cells = self.column(name).dropna()
         if cells.empty:
             return "empty"
-        if _table_dates.are_compact(_sample(cells)):
+        if dates.are_compact(_sample(cells)):
             return "dates"
-        if _table_numbers.plain(_sample(cells)) is not None or self.is_boolean(name):
+        if numbers.plain(_sample(cells)) is not None or self.is_boolean(name):
             return "numbers"
-        sample = _table_numbers.present(_sample(cells))
-        if sum(map(_table_dates.is_date, sample)) > len(sample) / 2:
+        sample = numbers.present(_sample(cells))
+        if sum(map(dates.is_date, sample)) > len(sample) / 2:
             return "dates"
-        return "numbers" if sum(map(_table_numbers.is_number, sample)) > len(sample) / 2 else "text"
+        return "numbers" if sum(map(numbers.is_number, sample)) > len(sample) / 2 else "text"
 
     def is_boolean(self, name: str) -> bool:
         """Whether a column holds only True and False, or yes and no. As numbers they are 1 and 0."""
-        return _table_numbers.booleans(self.column(name).dropna()) is not None
+        return numbers.booleans(self.column(name).dropna()) is not None
 
     def numbers(self, names: list[str]) -> pd.DataFrame:
-        """These columns as floats, with NaN where a cell is missing. A cell that is no number, or unclear, raises."""
-        columns = {name: self._numbers(name).values for name in names}
+        """These columns as floats, with NaN where a cell is missing. A cell that cannot be read raises."""
+        columns = {name: self.parse(name).values for name in names}
         return pd.DataFrame(columns, index=self.cells.index, columns=names, dtype=float)
 
     def labels(self, name: str) -> pd.Series:
@@ -107,40 +87,36 @@ class Table(_Fields):
         cells = self.column(name)
         if self.is_boolean(name):
             return cells.groupby(cells.str.lower()).transform("first")
-        numeric = cells.where(cells.str.fullmatch(NUMBER, na=False)).dropna()
-        values = numeric.map(lambda cell: Decimal(cell.translate(TO_PYTHON)))
+        numeric = cells.where(cells.str.fullmatch(numbers.NUMBER, na=False)).dropna()
+        values = numeric.map(lambda cell: Decimal(cell.translate(numbers.TO_PYTHON)))
         return numeric.groupby(values).transform("first").combine_first(cells)
 
-    def _numbers(self, name: str) -> _table_numbers.Numbers:
+    def parse(self, name: str) -> Numbers:
+        """One column's numbers, without its missing cells. A cell that cannot be read raises CellError."""
         name = self.name(name)
-        separator = self.separator if len(self.cells.columns) > 1 else ""
-        try:
-            numbers = _table_numbers.parse(
-                self.cells[name].dropna(), self._reading.decimal, lambda: self._mark, separator
-            )
-        except CellError as error:
-            raise error.within(self.path) from None
-        self._parsed[name] = numbers
-        return numbers
-
-    @cached_property
-    def _parsed(self) -> dict[str, _table_numbers.Numbers]:
-        """The columns that have been read as numbers, for the account of how the file was read."""
-        return {}
+        if name not in self.parsed:
+            separator = self.separator if len(self.cells.columns) > 1 else ""
+            try:
+                self.parsed[name] = numbers.parse(
+                    self.cells[name].dropna(), self.decimal, lambda: self._mark, separator
+                )
+            except CellError as error:
+                raise error.within(self.path) from None
+        return self.parsed[name]
 
     @cached_property
     def _mark(self) -> str | None:
         """The decimal mark, if the columns that show one agree."""
         columns = (self.cells[name].dropna() for name in self.cells if self.kind(name) == "numbers")
-        marks = set(map(_table_numbers.mark_of, columns)) - {None}
+        marks = set(map(numbers.mark_of, columns)) - {None}
         return marks.pop() if len(marks) == 1 else None
 
 
 def read_table(
-    path: Path,
+    path: Path | str,
     column: str,
-    lower: bool = False,
     *,
+    lower: bool = False,
     decimal: str | None = None,
     date_order: str | None = None,
     encoding: str | None = None,
@@ -148,41 +124,41 @@ def read_table(
 ) -> Table:
     """Read delimited text or an .xlsx workbook. The header is the row that names `column`.
 
-    lower       takes the names of the columns in lower case
+    lower       puts the names of the columns in lower case
     decimal     "point" or "comma", or the mark itself
     date_order  "dmy", "mdy" or "ymd", for dates such as 01/02/03
     encoding    any that Python knows
     sheet       the name of a workbook's sheet
 
-    The last four are settled from the file, unless they are given.
+    The last four are worked out from the file, unless they are given.
     """
+    path = Path(path).expanduser()
     if decimal not in _MARKS:
         raise TableError(f"The decimal mark must be 'point' or 'comma', not {decimal!r}.")
-    if date_order not in (None, *_table_dates.ORDERS):
+    if date_order not in (None, *dates.ORDERS):
         raise TableError(f"The order of dates must be 'dmy', 'mdy' or 'ymd', not {date_order!r}.")
     grid = _read_grid(path, column, encoding, sheet, _MARKS[decimal] or ".")
 
     # Joined files repeat their header. In a table of one column, an empty cell is a missing value.
-    rows = [row for row in grid.rows if row != grid.names and (any(row) or len(row) == 1)]
-    if not rows:
+    filled = [row for row in grid.rows if row != grid.names and (any(row) or len(row) == 1)]
+    if not filled:
         raise TableError(f"{path} has a header but no rows.")
     given = [name.lower() for name in grid.names] if lower else grid.names
     target, *twins = matches(column, given)
     if twins:
         raise TableError(f"{path} has two columns named {target!r}. Rename one.")
 
-    cells = pd.DataFrame(rows, columns=_distinct(given), dtype=object)
-    blank = tuple(name for name in cells if not any(cells[name].to_numpy()))
-    cells, notes = _table_rows.without_remarks(cells.mask(cells.isin(_in_every_case(MISSING))))
-    _table_rows.refuse_summary(path, cells, target)
+    cells = pd.DataFrame(filled, columns=_distinct(given), dtype=object)
+    unnamed = [place for place, name in enumerate(given) if not name]
+    blank = [name for name in cells if not any(cells[name].to_numpy())]
+    cells, notes = rows.without_remarks(cells.mask(cells.isin(_in_every_case(MISSING))), target)
+    rows.refuse_summary(path, cells, target)
+    table = Table(cells, path, grid.separator, grid.source, _MARKS[decimal], date_order, grid.notes + notes, blank)
 
     # A column without a name holds row numbers, unless it holds dates, as the index of a data frame may.
-    whole = Table(cells, path, grid.separator)
-    kinds = {name: whole.kind(name) for name, own in zip(cells, given, strict=True) if not own}
-    dropped = [name for name, kind in kinds.items() if kind != "dates"]
-    table = Table(cells.drop(columns=dropped), path, grid.separator)
-    unnamed = tuple(name for name in dropped if kinds[name] != "empty")
-    table._reading = _Reading(_MARKS[decimal], date_order, grid.source, (*grid.notes, *notes), unnamed, blank)
+    kinds = {name: table.kind(name) for name in cells.columns[unnamed]}
+    table.cells = cells.drop(columns=[name for name, kind in kinds.items() if kind != "dates"])
+    table.unnamed = [name for name, kind in kinds.items() if kind not in ("dates", "empty")]
     return table
 
 
@@ -192,12 +168,12 @@ def _read_grid(path: Path, column: str, encoding: str | None, sheet: str | None,
     if path.stat().st_size > MAX_BYTES:
         raise TableError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB. Split it.")
     content = path.read_bytes()
-    if content.startswith(_table_workbook.SIGNATURE):
-        grid = _table_workbook.read_workbook(path, content, column, MAX_BYTES, MAX_ROWS + 1, sheet, decimal)
+    if content.startswith(workbook.SIGNATURE):
+        grid = workbook.read_workbook(path, content, column, MAX_BYTES, MAX_ROWS + 1, sheet, decimal)
     elif sheet is not None:
         raise TableError(f"{path} is text, and has no sheets.", "Leave out --sheet.")
     else:
-        grid = _table_text.read_text(path, content, column, MAX_ROWS + 1, encoding)
+        grid = text.read_text(path, content, column, MAX_ROWS + 1, encoding)
     if len(grid.rows) > MAX_ROWS:
         raise TableError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Split it.")
     return grid

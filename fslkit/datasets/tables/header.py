@@ -20,7 +20,7 @@ class Grid(NamedTuple):
 
 
 def header_rank(top: list[list[str]], column: str) -> tuple[int, bool, int, int] | None:
-    """The rank of the likeliest header: of the rows that name `column`, the fullest, and then one above numbers."""
+    """How good the best header in these rows is. It names `column`; a fuller row wins, and then one above numbers."""
     ranks = [
         (sum(map(bool, row)), any(map(is_number, below)), -number, len(row))
         for number, (row, below) in enumerate(zip(top, [*top[1:], []], strict=False))

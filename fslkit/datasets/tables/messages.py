@@ -1,4 +1,4 @@
-"""What the parts of the table reader share: how a name is matched, and how a fault is worded."""
+"""The table reader's errors, and how it matches and shows the names of columns."""
 
 import difflib
 import unicodedata
@@ -11,7 +11,7 @@ MAX_LISTED, MAX_SHOWN = 30, 60  # names in one message, and characters of one ce
 
 
 class TableError(ValueError):
-    """A fault in a table. `message` gives a way out that needs no flag, and `flag` one for the command line."""
+    """A fault in a table. `message` says how to mend the file, and `flag` what a command line can give instead."""
 
     def __init__(self, message: str, flag: str = "") -> None:
         super().__init__(f"{message} {flag}".strip())
@@ -22,12 +22,13 @@ class TableError(ValueError):
 
 
 class CellError(TableError):
-    """A fault in the first of these cells of one column. `cause` says it without the column's name."""
+    """A fault in some cells of one column. The message shows the first, and `cause` is its short form."""
 
     def __init__(self, cells: pd.Series, fault: str, remedy: str, flag: str = "") -> None:
         cell, row = shown(cells.iloc[0]), cells.index[0]
         super().__init__(f"{cell} in column {cells.name!r}, row {row} (counting from 0), {fault}. {remedy}", flag)
         self.cause = f"{cell} in row {row} {fault}"
+        self.rows = cells.index
 
     def within(self, path: Path) -> "CellError":
         """The same fault, with the name of its file."""

@@ -13,7 +13,7 @@ from fslkit.datasets.tables.messages import CellError, shown
 NUMBER = r"[+−-]?(?:\d+[.,]?\d*|[.,]\d+)(?:[eE][+-]?\d+)?"
 CURRENCY = r"[A-Z]{0,2}[$¢-¥₠-⃀]"
 # Meant as a number, but with a currency, a percent sign or thousands, or infinite.
-DRESSED_NUMBER = (
+FORMATTED_NUMBER = (
     rf"[(+−-]?(?:(?:{CURRENCY})?\s*[+−-]?\d[\d.,'’\s]*(?:{CURRENCY}|\s[A-Z]{{3}}|%)?[)-]?|[iI]nf(?:inity)?)"
 )
 TO_PYTHON = str.maketrans(",−", ".-")
@@ -23,7 +23,7 @@ BOOLEANS = [("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"), ("falsch",
 NO_NUMBER = set("- -- – — . .. ? none <na> \\n #div/0! #value! #ref! #num! #name? #null!".split())
 DECIMAL_FLAG = "Or give the decimal mark: --decimal point or --decimal comma."
 
-_MEANT_AS_NUMBER = re.compile(f"{NUMBER}|{DRESSED_NUMBER}")
+_MEANT_AS_NUMBER = re.compile(f"{NUMBER}|{FORMATTED_NUMBER}")
 _SIGN_OF_UNIT = re.compile(rf"{CURRENCY}|%|(?<=\s)[A-Z]{{3}}$")
 _WITH_UNIT = re.compile(rf"(?:{NUMBER})(?<=\d)\s?(?!(?:st|nd|rd|th)$)(?:[^\W\d]|°)(?:[^\W\d_]|[/°%]){{0,11}}[23.]?")
 _DOUBTFUL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,349 and 1.349
@@ -41,11 +41,11 @@ _TO_FLOAT = {".": str.maketrans("", "", ",'’ "), ",": str.maketrans(",", ".", 
 
 class Numbers(NamedTuple):
     values: pd.Series  # floats, without the missing cells
-    example: str = ""  # how a cell was read, where a reader could wonder
+    example: str = ""  # how one cell was read, if that is not obvious
 
 
 def is_number(cell: str) -> bool:
-    """Whether the cell is meant as a number. It may still be refused."""
+    """Whether the cell looks like a number. `parse` may still refuse it."""
     return _MEANT_AS_NUMBER.fullmatch(cell) is not None
 
 
@@ -84,10 +84,10 @@ def spelled(value: float, mark: str) -> str:
 
 
 def mark_of(cells: Iterable[str]) -> str | None:
-    """The decimal mark that the first telling cell shows: 1.5 and 1,234,567 tell a point, but 1.234 tells nothing."""
+    """The decimal mark of the first cell that shows one: 1.5 and 1,234,567 show a point, but 1.234 shows nothing."""
     for cell in cells:
         if "." in cell or "," in cell:
-            bare = _undressed(cell)
+            bare = _bare(cell)
             marks = [mark for mark, grammar in _GRAMMARS.items() if grammar.fullmatch(bare)]
             if len(marks) == 1:
                 return marks[0]
@@ -96,11 +96,9 @@ def mark_of(cells: Iterable[str]) -> str | None:
 
 def parse(cells: pd.Series, decimal: str | None, mark_elsewhere: Callable[[], str | None], separator: str) -> Numbers:
     """A column without its missing cells. Its decimal mark is `decimal`, or its own, or that of the other columns."""
-    values = plain(cells) if decimal != "," else None
+    values, example = plain(cells) if decimal != "," else None, ""
     if values is None or not (decimal or _is_clear(cells)):
-        values, example = _parse_dressed(present(cells), decimal, mark_elsewhere, separator)
-    else:
-        example = ""
+        values, example = _parse_formatted(present(cells), decimal, mark_elsewhere, separator)
     if (too_large := values.abs() > LARGEST).any():
         raise CellError(cells[values.index[too_large]], "is too large", f"The limit is {LARGEST:g}.")
     return Numbers(values, example)
@@ -111,7 +109,7 @@ def roughly(cells: pd.Series) -> pd.Series:
     values = plain(cells)
     if values is None:
         to_float = _TO_FLOAT[mark_of(cells.to_numpy()) or "."]
-        values = pd.to_numeric(cells.map(lambda cell: _undressed(cell).translate(to_float)), errors="coerce")
+        values = pd.to_numeric(cells.map(lambda cell: _bare(cell).translate(to_float)), errors="coerce")
     return values.where(values.abs() <= LARGEST).astype(float)
 
 
@@ -120,7 +118,7 @@ def _is_clear(cells: pd.Series) -> bool:
     return "." not in "".join(cells.to_numpy()) or mark_of(cells.to_numpy()) == "."
 
 
-def _parse_dressed(
+def _parse_formatted(
     cells: pd.Series, decimal: str | None, mark_elsewhere: Callable[[], str | None], separator: str
 ) -> Numbers:
     if (flags := booleans(cells)) is not None:
@@ -128,7 +126,7 @@ def _parse_dressed(
     if cells.empty:
         return Numbers(cells.astype(float))
 
-    bare = cells.map(_undressed)
+    bare = cells.map(_bare)
     fits = {mark: bare.str.fullmatch(grammar.pattern).astype(bool) for mark, grammar in _GRAMMARS.items()}
     if (wrong := ~(fits["."] | fits[","])).any():
         remedy = (
@@ -138,7 +136,7 @@ def _parse_dressed(
     units = _units(cells)
 
     doubtful = bare.str.fullmatch(_DOUBTFUL.pattern).astype(bool)
-    own = decimal or mark_of(bare)
+    own = decimal or (mark_of(bare) and max(fits, key=lambda mark: fits[mark].sum()))  # the one that most cells fit
     mark = own or (doubtful.any() and mark_elsewhere()) or _usual_mark(cells, bare, doubtful, separator)
     if not fits[mark].all():
         other = "point" if mark == "." else "comma"
@@ -151,7 +149,7 @@ def _parse_dressed(
     return Numbers(values, f"{shown(cells[telling[0]])} is {values[telling[0]]:.12g}" if len(telling) else "")
 
 
-def _undressed(cell: str) -> str:
+def _bare(cell: str) -> str:
     """A number without its currency or percent sign, and with an accountant's minus in front."""
     cell = _SIGN_OF_UNIT.sub("", unicodedata.normalize("NFKC", cell).replace("−", "-")).strip()
     if cell.startswith("(") and cell.endswith(")"):
@@ -164,17 +162,18 @@ def _undressed(cell: str) -> str:
 def _units(cells: pd.Series) -> pd.Series:
     """Each cell's currency or percent sign. An amount may lack its currency, but 0.5 among percentages is unclear."""
     units = cells.map(lambda cell: "".join(_SIGN_OF_UNIT.findall(cell)))
-    unit = next(filter(None, units), "")
-    may_lack = (units == "") & ((unit != "%") | (cells == "0"))
-    if (other := (units != unit) & ~may_lack).any():
-        raise CellError(cells[other], f"is not in {unit}, as other cells are", "Give the column one unit.")
+    telling = units[cells != "0"] if (units == "%").any() else units[units != ""]
+    unit = max(telling.unique(), key=lambda each: (telling == each).sum(), default="")
+    if len(other := telling.index[telling != unit]):
+        fault = f"is not in {unit}, as other cells are" if unit else "has a unit that the other cells lack"
+        raise CellError(cells[other], fault, "Give the column one unit.")
     return units
 
 
 def _usual_mark(cells: pd.Series, bare: pd.Series, doubtful: pd.Series, separator: str) -> str:
-    """Where no cell tells: a point, for a column such as 1.250, 3.100 in a file that a program may have written.
+    """The mark where no cell shows one. A column such as 1.250, 3.100 has decimal points, as programs write them.
 
-    Beside a whole number, as in 950 and 1.349, the point may as well part thousands, and so it may beside semicolons.
+    It is refused if it also has a whole number (950, 1.349) or the file has semicolons: the point may mark thousands.
     """
     if doubtful.any() and not (doubtful.all() and separator != ";" and "," not in "".join(bare)):
         remedy = "Save the numbers without thousands separators, or with another count of decimals than three."

@@ -1,4 +1,4 @@
-"""Which rows of a table are no data: a row of units, notes at the foot, and totals or averages."""
+"""The rows of a table that are not data: further rows of the header, notes at the foot, and totals or averages."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fslkit.datasets.tables import dates as _table_dates
-from fslkit.datasets.tables import numbers as _table_numbers
+from fslkit.datasets.tables import dates, numbers
 from fslkit.datasets.tables.messages import TableError, shown
 
 TOTAL = r"(?i)(?:grand |sub-?)?totals?:?|sum:?"
@@ -17,21 +16,25 @@ SUMMARY = re.compile(
     r"\b.{0,30}",
     re.IGNORECASE,
 )
-FOOT, SAMPLE, MAX_COLUMNS = 8, 50, 20  # the last rows that are searched, and the rows and columns that are consulted
-# How rarely a true row may equal the sums or means above it: any row, one with a gap, and one that says "average".
+HEAD, FOOT = 5, 8  # the first and the last rows that are searched
+SAMPLE, MAX_COLUMNS = 50, 20  # the rows and columns that they are compared with
+# A row is a summary if data would so rarely equal the sums or means above: any row, one with a gap, one named "mean".
 BY_CHANCE, BY_CHANCE_IF_ODD, BY_CHANCE_IF_NAMED = 1e-5, 0.002, 0.05
 
 
-def without_remarks(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """The rows of data, and a sentence for each row of units or of notes that was skipped. Missing cells are NaN."""
+def without_remarks(cells: pd.DataFrame, target: str) -> tuple[pd.DataFrame, list[str]]:
+    """The rows of data, and a sentence for each kind of row that was skipped. Missing cells are NaN."""
     notes = []
-    first = cells.iloc[0]
-    if not any(map(_is_value, first.dropna())):
-        units = [cell for name, cell in first.dropna().items() if _holds_values(cells[name][1:])]
-        is_rule = len(first) > 1 and first.dropna().str.fullmatch("[-–—=]+").all()
-        if units and len(cells) > 2 and (is_rule or any(map(_is_unit, units))):
-            notes.append(f"Skipped the row below the header, which holds no values, but {shown(units[0])}.")
-            cells = cells[1:]
+    n_header = _n_header_rows(cells)
+    if n_header:
+        last = cells.iloc[n_header - 1].dropna()
+        skipped = "the row" if n_header == 1 else f"{n_header} rows"
+        notes.append(f"Skipped {skipped} of names or units below the header, with {shown(last.iloc[0])}.")
+        # Below several levels of columns, pandas writes a row that holds only the first column's name.
+        first = cells.columns[0]
+        if n_header > 1 and list(last.index) == [first] and first != target and last[first] not in cells:
+            cells = cells.rename(columns={first: last[first]})
+        cells = cells[n_header:]
 
     n_remarks = 0
     if cells.shape[1] > 1 and _holds_values(cells.iloc[:, 0]):
@@ -44,9 +47,24 @@ def without_remarks(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     return cells[: len(cells) - n_remarks].reset_index(drop=True), notes
 
 
+def _n_header_rows(cells: pd.DataFrame) -> int:
+    """How many of the first rows still belong to the header: down to the last that has only words, above values."""
+    n_header = 0
+    for place in range(min(HEAD, len(cells) - 2)):
+        row, below = cells.iloc[place].dropna(), cells[place + 1 :]
+        has_values = any(map(_is_value, row))
+        words = {name: cell for name, cell in row.items() if not _is_value(cell) and _holds_values(below[name])}
+        is_rule = cells.shape[1] > 1 and all(re.fullmatch("[-–—=]+", cell) for cell in row)
+        if words and not has_values and (is_rule or any(map(_is_unit, words.values()))):
+            n_header = place + 1
+        elif cells.columns[0] not in words:  # a level such as "Year,2023,2024" may stand above the last row
+            break
+    return n_header
+
+
 def refuse_summary(path: Path, cells: pd.DataFrame, target: str) -> None:
-    """Refuse a table that ends in totals or averages, which a word or their arithmetic gives away."""
-    numbers = _rough_numbers(cells, target)
+    """Refuse a table that ends in totals or averages. They are known by a word, or by their arithmetic."""
+    columns = _rough_numbers(cells, target)
     foot = cells.tail(FOOT)
     for row, values in zip(foot.index, foot.to_numpy(), strict=True):
         words = {
@@ -54,7 +72,7 @@ def refuse_summary(path: Path, cells: pd.DataFrame, target: str) -> None:
             for name, cell in zip(cells, values, strict=True)
             if isinstance(cell, str) and SUMMARY.fullmatch(cell)
         }
-        chance = _chance(numbers, row, target)
+        chance = _chance(columns, row, target)
         for name, word in words.items():
             # Among text, "average" may be a rating. A word that recurs there is a category.
             is_alone = (cells[name] == word).sum() == 1
@@ -74,11 +92,11 @@ def _summary(path: Path, row: int, n_rows: int, sign: str) -> TableError:
 
 
 def _is_value(cell: str) -> bool:
-    return _table_numbers.is_number(cell) or _table_dates.is_date(cell)
+    return numbers.is_number(cell) or dates.is_date(cell)
 
 
 def _is_unit(cell: str) -> bool:
-    return cell.lower() not in _table_numbers.NO_NUMBER and not _table_numbers.has_unit(cell)
+    return cell.lower() not in numbers.NO_NUMBER and not numbers.has_unit(cell)
 
 
 def _holds_values(cells: pd.Series) -> bool:
@@ -97,22 +115,22 @@ def _is_odd(cells: pd.DataFrame, row: int) -> bool:
 
 
 def _rough_numbers(cells: pd.DataFrame, target: str) -> dict[str, tuple[np.ndarray, list[str]]]:
-    """Some columns of numbers, each as floats and as text. No fault stops this."""
+    """Some columns of numbers, each as floats and as text. A cell that cannot be read is NaN."""
     columns = {}
     for name in dict.fromkeys([target, *cells.columns[:MAX_COLUMNS]]):
         column = cells[name].dropna()
-        if sum(map(_table_numbers.is_number, column.head(SAMPLE))) > len(column.head(SAMPLE)) / 2:
-            columns[name] = _table_numbers.roughly(column).reindex(cells.index).to_numpy(), cells[name].tolist()
+        if sum(map(numbers.is_number, column.head(SAMPLE))) > len(column.head(SAMPLE)) / 2:
+            columns[name] = numbers.roughly(column).reindex(cells.index).to_numpy(), cells[name].tolist()
     return columns
 
 
-def _chance(numbers: dict[str, tuple[np.ndarray, list[str]]], row: int, target: str) -> float:
-    """About how often a true row would be as near to the sums or means above it.
+def _chance(columns: dict[str, tuple[np.ndarray, list[str]]], row: int, target: str) -> float:
+    """Roughly the chance that a row of data is this near to the sums or means above it.
 
     It is 1 unless half of the row's numbers are that near, and its target too, if that is a number.
     """
     chances = {}
-    for name, (values, texts) in numbers.items():
+    for name, (values, texts) in columns.items():
         above = values[:row][np.isfinite(values[:row])]
         if np.isfinite(values[row]) and len(above) >= 3 and above.std() > 0:
             decimals = re.search(r"[.,](\d+)\D*$", texts[row])
@@ -124,6 +142,6 @@ def _chance(numbers: dict[str, tuple[np.ndarray, list[str]]], row: int, target: 
             near = min(1.0, step / above.std())
             chances[name] = near * BY_CHANCE if is_sum and is_far else near if is_mean else 1.0
     near_ones = [name for name, chance in chances.items() if chance < 1]
-    if 2 * len(near_ones) < len(chances) or (target in numbers and target not in near_ones):
+    if 2 * len(near_ones) < len(chances) or (target in columns and target not in near_ones):
         return 1.0
     return float(np.prod(list(chances.values())))

@@ -80,7 +80,7 @@ def _decode(path: Path, content: bytes, encoding: str | None) -> tuple[str, str]
 
 
 def _records(lines: list[str], separator: str) -> Iterator[tuple[range, list[str]]]:
-    """Each row, after the lines that it spans. Unlike pandas, the csv module tells those, and a row's own length."""
+    """Each row's line numbers and cells. Unlike pandas, the csv module tells those lines, and a row's own length."""
     reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
     for row in reader:
         yield range(start, reader.line_num), list(map(str.strip, row))
@@ -88,7 +88,7 @@ def _records(lines: list[str], separator: str) -> Iterator[tuple[range, list[str
 
 
 def _spaced(lines: list[str]) -> list[list[str]]:
-    """The rows of a table with spaces between its cells, as R writes it; or none, where spaces only part words."""
+    """The rows of a table with spaces between its cells, as R writes it; or none, where spaces only separate words."""
     rows = [row for _, row in _records(lines, " ")]
     filled = [list(filter(None, row)) for row in rows if any(row)]
     is_even = len(filled) > 1 and all(len(row) - len(filled[0]) in (0, 1) for row in filled)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from numpy.typing import NDArray
 from scipy import stats
 
-from fslkit.firth import _exact
+from fslkit.firth import exact
 
 _TOL = 1e-6  # of the score, in standard deviations
 _BOUND_TOL = 1e-6  # in the square root of the χ² statistic
@@ -31,9 +31,9 @@ class Inference(NamedTuple):
 
 
 class Profile:
-    """The profile of the coefficient `contrast @ parameters`. Its arguments are as in `_exact`."""
+    """The profile of the coefficient `contrast @ parameters`. Its arguments are as in `exact`."""
 
-    def __init__(self, peak: _exact.Point, contrast: NDArray, inputs: NDArray, counts: NDArray, max_iter: int):
+    def __init__(self, peak: exact.Point, contrast: NDArray, inputs: NDArray, counts: NDArray, max_iter: int):
         self.peak, self.contrast, self.inputs, self.counts, self.max_iter = peak, contrast, inputs, counts, max_iter
         self.estimate = float(contrast @ peak.parameters)
         self.standard_error = math.sqrt(contrast @ peak.covariance @ contrast)  # Wald's, which only sets the steps
@@ -45,7 +45,7 @@ class Profile:
 
     def _p_value(self) -> float:
         """The walk follows the peak's own ridge. Far from the peak it may fail, and a start at 0 then serves."""
-        point: _exact.Point | None = self.peak
+        point: exact.Point | None = self.peak
         for share in _WALK:
             point = point and self._at(share * self.estimate, point)
         point = self._highest(0.0, point, (0.0, *_RESTARTS))
@@ -81,8 +81,8 @@ class Profile:
         return math.nan
 
     def _highest(
-        self, value: float, best: _exact.Point | None, multiples: Sequence[float] = _RESTARTS
-    ) -> _exact.Point | None:
+        self, value: float, best: exact.Point | None, multiples: Sequence[float] = _RESTARTS
+    ) -> exact.Point | None:
         """Near separation the penalty can make several local maxima, so try other starts too."""
         for multiple in multiples:
             other = self._at(value, self.peak, multiple)
@@ -90,7 +90,7 @@ class Profile:
                 best = other
         return best
 
-    def _at(self, value: float, near: _exact.Point, multiple: float = 1.0) -> _exact.Point | None:
+    def _at(self, value: float, near: exact.Point, multiple: float = 1.0) -> exact.Point | None:
         """A maximum with the coefficient held at `value`, or None.
 
         It starts from a multiple of `near`, moved to that value in the direction that costs least there.
@@ -98,9 +98,9 @@ class Profile:
         start, along = multiple * near.parameters, near.covariance @ self.contrast
         start = start + along * (value - self.contrast @ start) / (self.contrast @ along)
         tol = _TOL / math.sqrt(self.counts.sum())
-        found = _exact.maximise(start, self.inputs, self.counts, tol, self.max_iter, held=self.contrast)
+        found = exact.maximise(start, self.inputs, self.counts, tol, self.max_iter, held=self.contrast)
         return found.point if found.converged else None
 
-    def _statistic(self, point: _exact.Point) -> float:
+    def _statistic(self, point: exact.Point) -> float:
         self.passed_the_peak |= point.value > self.peak.value + _HIGHER
         return max(0.0, 2 * (self.peak.value - point.value))

@@ -13,19 +13,26 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fslkit.apply import table_dates
+from fslkit.apply.table_dates import DATE_NAME, Dates, are_numbered_dates, is_in_order
 from fslkit.datasets.tables import Table
-from fslkit.datasets.tables import dates as _table_dates
-from fslkit.datasets.tables.dates import Dates, is_in_order
-from fslkit.datasets.tables.messages import CellError, TableError, loosely, shown
+from fslkit.datasets.tables.dates import ORDERS
+from fslkit.datasets.tables.messages import CellError, TableError, listed, loosely, shown
 
 NO_TIME = "none"
 PLAIN_NAME = re.compile(r"date|date[ _]?time|time[ _]?stamp|datum|fecha|time|day|week|month|quarter|period|ds|column 1")
 YEAR_NAME = re.compile(r"year|yr|jahr|année|año")
 TIME_NAME = re.compile(
-    rf"{PLAIN_NAME.pattern}|ts|dt|epoch|unix.*|yyyymm|year_?month|.*_at"
-    rf"|(?:.*[\W_])?(?:date|datetime|timestamp|datum|fecha|{YEAR_NAME.pattern})(?:[\W_].*)?"
+    rf"{PLAIN_NAME.pattern}|{DATE_NAME.pattern}|ts|dt|epoch|unix.*|yyyymm|year_?month|.*_at"
+    rf"|(?:.*[\W_])?(?:{YEAR_NAME.pattern})(?:[\W_].*)?"
 )
+CLOCK_NAME = re.compile(r"time|time[ _]of[ _]day|hour|hr|clock|uhrzeit|zeit|heure|hora|ora")
 MOSTLY = 0.9  # the share of steps that must go one way, for a column to be nearly in order
+DIRECTIONS = {
+    "oldest first": "The rows are in time order.",
+    "newest first": "The file is newest first, so it is read backwards, in date order (--time none keeps its order).",
+    "out of order": "The rows are out of order, so they are read in date order (--time none keeps the file's order).",
+}
 
 
 class Time(NamedTuple):
@@ -59,10 +66,9 @@ def find_time(table: Table, target: str, name: str | None = None) -> Time | None
         raise error.within(table.path) from None
 
     stamps = dates.stamps.reindex(table.cells.index)
-    is_clock = dates.form == "times of day"
     is_reversed = _share_rising(stamps) < 0.5
     stamps = stamps[::-1] if is_reversed else stamps
-    if is_clock and _share_rising(stamps) >= MOSTLY:
+    if dates.form == "times of day" and _share_rising(stamps) >= MOSTLY:
         stamps = _past_midnight(stamps)
     placed = stamps.ffill().bfill()
     direction = "out of order" if not is_in_order(placed) else "newest first" if is_reversed else "oldest first"
@@ -72,13 +78,30 @@ def find_time(table: Table, target: str, name: str | None = None) -> Time | None
     return Time(columns, stamps.sort_index(), text, placed.sort_values(kind="stable").index, dates.form, direction)
 
 
+def time_line(time: Time | None) -> str:
+    """What the user is told about the time and the order of the rows."""
+    if time is None:
+        return "Time: none, so the rows are read in the file's order (--time COLUMN orders them by a column)."
+    known = time.stamps[time.order].dropna()
+    first, last = time.text[known.index[0]], time.text[known.index[-1]]
+    line = f"Time: {listed(time.columns)} ({time.form}), from {first} to {last}. {DIRECTIONS[time.direction]}"
+    if n_repeats := known.duplicated().sum():
+        line += f" Rows that repeat a time: {n_repeats:,}."
+    if n_missing := len(time.stamps) - len(known):
+        line += f" Rows without a time, which stay beside their neighbours: {n_missing:,}."
+    unread = time.text[time.stamps.isna()].dropna()
+    return line + (f" {shown(unread.iloc[0])} in row {unread.index[0]} is no date." if len(unread) else "")
+
+
 def _named(table: Table, name: str, target: str) -> tuple[str, Dates]:
     if name == target:
         raise TableError(f"Column {name!r} cannot be both the time and the target.")
     if table.kind(name) == "numbers":
-        values = table.numbers([name])[name].dropna()
-        is_dated = TIME_NAME.fullmatch(loosely(name)) or values.between(1500, 2100).all()
-        return name, (is_dated and _table_dates.from_numbers(values)) or Dates(values, "numbers")
+        values = table.parse(name).values
+        is_dated = (
+            TIME_NAME.fullmatch(loosely(name)) or values.between(1500, 2100).all() or are_numbered_dates(table, name)
+        )
+        return name, (is_dated and table_dates.from_numbers(values)) or Dates(values, "numbers")
     if dates := _dates(table, name):
         return name, dates
     cells = table.column(name).dropna()
@@ -108,19 +131,19 @@ def _likeliest(table: Table, names: list[str]) -> tuple[str, Dates] | None:
 
 
 def _dates(table: Table, name: str) -> Dates | None:
-    """A column's timestamps, if most of its cells can be read as such. Numbers need a name that says so."""
+    """A column's timestamps, if most of its cells can be read as such."""
     kind, cells = table.kind(name), table.column(name).dropna()
     if kind == "dates":
-        dates = _table_dates.parse(cells, table._reading.date_order)
+        dates = table_dates.parse(cells, table.date_order)
         return dates if dates.stamps.notna().mean() > 0.5 else None
-    if kind == "numbers" and TIME_NAME.fullmatch(loosely(name)):
-        with suppress(CellError):
-            return _table_dates.from_numbers(table.numbers([name])[name].dropna())
+    with suppress(CellError):
+        if kind == "numbers" and (TIME_NAME.fullmatch(loosely(name)) or are_numbered_dates(table, name)):
+            return table_dates.from_numbers(table.parse(name).values)
     return None
 
 
 def _may_be_time(table: Table, name: str, dates: Dates) -> bool:
-    """A sparse column, a date of export or of birth, a car's year and a runner's time do not say when a row was."""
+    """Whether the dates say when each row happened. A date of birth, a car's year and a runner's time do not."""
     stamps = dates.stamps.dropna()
     if len(stamps) <= len(table.cells) / 2:
         return False
@@ -144,9 +167,9 @@ def _is_nearly_in_order(stamps: pd.Series) -> bool:
 
 def _is_in_order_somehow(cells: pd.Series) -> bool:
     """Whether unclear dates are nearly in order in one of their readings, and so may be the time."""
-    for order in _table_dates.ORDERS:
+    for order in ORDERS:
         with suppress(CellError):
-            if _is_nearly_in_order(_table_dates.parse(cells, order).stamps):
+            if _is_nearly_in_order(table_dates.parse(cells, order).stamps):
                 return True
     return False
 
@@ -163,15 +186,37 @@ def _joined(table: Table, name: str, dates: Dates, others: list[str]) -> tuple[l
             if counts is None:
                 break
             moments = stamps.to_numpy().astype(f"datetime64[{unit}]") + (counts - 1)
-            columns, stamps = [*columns, by_key[key]], pd.Series(moments.astype(_table_dates.UNIT), stamps.index)
+            columns, stamps = [*columns, by_key[key]], pd.Series(moments.astype(table_dates.UNIT), stamps.index)
     if (stamps.dt.normalize() == stamps)[stamps.notna()].all():
-        for key in ("time", "hour", "clock", "uhrzeit", "zeit", "heure", "hora"):
-            cells = table.cells[by_key[key]][stamps.index].dropna() if key in by_key else []
-            if len(cells) == len(stamps) and all(map(_table_dates.is_clock, cells)):
-                since_midnight = _table_dates.parse(pd.Series(cells), None).stamps - np.datetime64("1970-01-01", "us")
-                columns, stamps = [*columns, by_key[key]], stamps + since_midnight
+        for other in (each for each in others if each not in columns):
+            since_midnight = _times_of_day(table, other, stamps)
+            if since_midnight is not None:
+                columns, stamps = [*columns, other], stamps + since_midnight
                 break
     return columns, Dates(stamps, "dates" if len(columns) > 1 and dates.form == "years" else dates.form)
+
+
+def _times_of_day(table: Table, name: str, days: pd.Series) -> pd.Series | None:
+    """Each row's time since midnight, if the column holds times of day; or else None.
+
+    18:00 needs a name such as `time`, or must put the rows in order. 18, 1800 and 18.00 may be amounts, and need both.
+    """
+    cells, kind = table.cells[name][days.index].dropna(), table.kind(name)
+    is_named = CLOCK_NAME.fullmatch(loosely(name)) is not None
+    if len(cells) < MOSTLY * len(days) or not (is_named or kind == "dates"):
+        return None
+    if all(map(str.isdecimal, cells)):
+        are_hours = cells.str.len().max() <= 2
+        cells = cells + ":00" if are_hours else cells.str.zfill(4).str.replace(r"(..)$", r":\1", regex=True)
+    try:
+        clocks = table_dates.parse(cells.map(table_dates.with_colons) if is_named else cells, None)
+    except CellError:
+        return None
+    since_midnight = clocks.stamps - np.datetime64("1970-01-01", "us")
+    if clocks.form != "times of day" or since_midnight.count() < MOSTLY * len(days):
+        return None
+    is_sure = is_named and kind == "dates"
+    return since_midnight if is_sure or _is_nearly_in_order(days + since_midnight) else None
 
 
 def _counts(cells: pd.Series, most: int) -> np.ndarray | None:
