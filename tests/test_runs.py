@@ -1,173 +1,166 @@
+"""Parameters, the run's folder and its record."""
+
 import json
-import math
 import pathlib
 import shlex
 
-import numpy as np
-import pandas as pd
 import pytest
 import torch
 from filelock import FileLock
-from scipy import stats
+from in_process import Session
+from toy import CELLS, ship_toy
 
 from fslkit import _files
-from fslkit.runs import checkpoints, claims, layout, parameters, storage
-from fslkit.runs.claims import Estimate
-from fslkit.runs.parameters import ParameterError, flag, number, one_of, optional, several, whole
-from fslkit.runs.run import Run
+from fslkit.runs import kernel, layout, parameters, storage
+from fslkit.runs.parameters import ParameterError
 
-BASE = {"profile": "smoke", "seed": 0, "out": None, "device": "cpu"}
+OWN = ["title = 'Mine'\nwidths = [8, 8]\nshift = 1 / 4", "import fslkit\nrun, plan = fslkit.open_run(globals())"]
+
+
+@pytest.fixture(autouse=True)
+def shipped_toy(monkeypatch, tmp_path):
+    ship_toy(monkeypatch, tmp_path)
+
+
+def converted(line, typed, allowed):
+    return parameters.convert("value", typed, parameters.declared_in(f"value{line}")["value"], allowed)
+
+
+def opened(**values):
+    session = Session(CELLS, **values)
+    return session.run(last=session.find("open_run"))
 
 
 @pytest.mark.parametrize(
-    ("rule", "typed", "meant"),
+    ("line", "allowed", "typed", "meant"),
     [
-        (flag, "false", False),
-        (flag, "True", True),
-        (flag, 0, False),
-        (several(whole(1)), "[1,5]", [1, 5]),
-        (several(whole(1)), " (5, 1,) ", [1, 5]),
-        (several(whole(1)), 3, [3]),
-        (several(number(0, 1)), [0.5, "0.1"], [0.1, 0.5]),
-        (several(one_of("a", "b")), "['b', \"A\"]", ["a", "b"]),
-        (whole(1), "1e3", 1000),
-        (number(0, 1, ends=True), 0, 0.0),
-        (optional(whole(1)), "None", None),
-        (parameters.path, 2024, "2024"),
+        (" = True", None, "false", False),
+        (" = False", None, "True", True),
+        (" = True", None, 0, False),
+        (" = [1]", None, "[1,5]", [1, 5]),
+        (" = [1]", None, " (5, 1,) ", [5, 1]),
+        (": list[int] = None", None, 3, [3]),
+        (" = [1, 0.5]", "(0, 1)", [0.5, "0.1"], [0.5, 0.1]),
+        (" = ['a']", ["a", "b"], "['b', \"A\"]", ["b", "a"]),
+        (" = 1", "[1, inf)", "1e3", 1000),
+        (" = 0.5", "[0, 1]", 0, 0.0),
+        (": float = 1", None, "-2.5", -2.5),
+        (": int | None = None", None, "None", None),
+        (" = 'a'", None, 2024, "2024"),
+        (" = None", None, "(1, 2)", (1, 2)),
+        (" = 2", lambda value: 2 * value, "4", 8),
     ],
 )
-def test_a_value_is_converted_as_it_was_meant(rule, typed, meant):
-    found = parameters.check(BASE | {"value": typed}, value=rule)["value"]
+def test_a_value_is_converted_as_it_was_meant(line, allowed, typed, meant):
+    found = converted(line, typed, allowed)
     assert found == meant and type(found) is type(meant)
 
 
 @pytest.mark.parametrize(
-    ("rule", "typed", "allowed"),
+    ("line", "allowed", "typed", "message"),
     [
-        (flag, "maybe", "true or false"),
-        (number(0, 1), 1.5, "above 0 and below 1"),
-        (number(0, 1), 0, "above 0 and below 1"),
-        (number(0, 1), "nan", "above 0 and below 1"),
-        (number(0, 1), "0,5", "above 0 and below 1"),
-        (whole(1, 19), 25, "from 1 to 19"),
-        (whole(1, 19), 2.5, "a whole number"),
-        (whole(1, 19), True, "a whole number"),
-        (whole(1, 19), None, "a whole number"),
-        (several(whole(1)), [], "one or more"),
-        (several(whole(1)), "1,x", "each a whole number"),
-        (one_of("a", "b"), "c", "one of a, b"),
+        (" = True", None, "maybe", "true or false"),
+        (" = 0.5", "(0, 1)", 1.5, "above 0 and below 1"),
+        (" = 0.5", "(0, 1]", 0, "above 0 and at most 1"),
+        (" = 0.5", None, "nan", "a number"),
+        (" = 0.5", None, "inf", "a number"),
+        (" = 0.5", "(0, 1)", "0,5", "above 0 and below 1"),
+        (" = 1", "[1, 19]", 25, "from 1 to 19"),
+        (" = 1", None, 2.5, "a whole number"),
+        (" = 1", None, True, "a whole number"),
+        (" = 1", None, None, "a whole number"),
+        (" = [1]", None, [], "one or more"),
+        (" = [1]", None, "1,x", "each a whole number"),
+        (" = 'a'", ["a", "b"], "c", "one of a, b"),
+        (" = 'a'", None, torch.zeros(2), "some text"),
     ],
 )
-def test_a_value_is_refused_by_name_with_what_is_allowed(rule, typed, allowed):
-    with pytest.raises(ParameterError, match=f"^value=.* {allowed}"):
-        parameters.check(BASE | {"value": typed}, value=rule)
-
-
-def test_an_unknown_name_gets_a_suggestion():
-    cells = ["", "# Parameters\nn_shot = 5  # help", "# Parameters\nn_shots = 1\n", "check(...)"]
-    with pytest.raises(ParameterError, match="'n_shots'. Did you mean 'n_shot'"):
-        parameters.check(BASE | {"n_shot": 5, "In": cells}, n_shot=whole(1))
-
-
-def test_interval_is_students():
-    samples = np.random.default_rng(0).normal(size=12)
-    assert claims.estimate(samples)[1:] == pytest.approx(tuple(stats.ttest_1samp(samples, 0).confidence_interval()))
-
-
-def test_weighted_interval_covers_the_truth_19_times_in_20():
-    rng = np.random.default_rng(0)
-    found = [claims.estimate(rng.normal(size=100), weights=rng.integers(4, 21, 100)) for _ in range(2000)]
-    assert 0.935 < np.mean([each.low < 0 < each.high for each in found]) < 0.965
-    assert claims.estimate([0, 100], weights=[1, 3]).mean == 75
+def test_a_value_is_refused_by_name_with_what_is_allowed(line, allowed, typed, message):
+    with pytest.raises(ParameterError, match=f"^value=.* {message}"):
+        converted(line, typed, allowed)
 
 
 @pytest.mark.parametrize(
-    ("published", "measured", "options", "verdict"),
-    [
-        (98, (97.8, 97.5, 98.1), {}, "reproduced"),
-        (98, (97.5, 97.2, 97.8), {}, "worse"),
-        (98, (97.5, 97.2, 97.8), {"tolerance": 1}, "reproduced"),
-        (98, (99.0, 98.8, 99.2), {}, "better"),
-        (0.067, (0.08, 0.07, 0.09), {"lower_is_better": True}, "worse"),
-        (1.16, (0.3, 0.1, 0.5), {"by_sign": True}, "reproduced"),
-        (1.16, (0.3, -0.1, 0.7), {"by_sign": True}, "inconclusive"),
-        (1.16, (-0.3, -0.5, -0.1), {"by_sign": True}, "worse"),
-        (98, (98, 97, 99), {"comparable": False}, "not comparable"),
-        (98, (98, 97, 99), {"data": "stand-in: glyphs"}, "not comparable"),
-        (None, (98, 97, 99), {}, "not comparable"),
-        (98, (math.nan,) * 3, {}, "not comparable"),
-    ],
+    ("values", "message"),
+    [({"lr": 2}, "lr=2 is not allowed"), ({"n_step": 2}, "Did you mean 'n_steps'"), ({"out": "/dev/null/x"}, "Cannot")],
 )
-def test_verdicts(published, measured, options, verdict, tmp_path):
-    run = Run("story", BASE | {"out": str(tmp_path)})
-    run.claim("a", published, Estimate(*measured), **{"data": "d", "protocol": "p", "comparable": True} | options)
-    run.finish(pd.DataFrame())
-    table = pd.read_csv(tmp_path / "claims.csv")
-    assert list(table) == claims.COLUMNS and table.verdict.tolist() == [verdict]
+def test_a_bad_value_shows_one_line_in_place_of_a_traceback(values, message):
+    with pytest.raises((ValueError, OSError)) as caught:
+        opened(**values)
+    (line,) = caught.value._render_traceback_()
+    assert message in line and "\n" not in line
 
 
-def train(run, stop_at=None):
-    model, generator, losses = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout()), run.generator("x"), []
-    optimiser = torch.optim.Adam(model.parameters(), 0.1)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 10)
-    state = dict(model=model, optimiser=optimiser, schedule=schedule, generator=generator, losses=losses)
-    for step in run.resumable("model", 10, **state):
-        optimiser.zero_grad()
-        loss = model(torch.randn(4, 3, generator=generator)).square().sum()
-        loss.backward()
-        optimiser.step()
-        if step == stop_at:
-            break
-        schedule.step()
-        losses.append(loss.item())
-    return model, losses
+def test_a_notebook_of_ones_own_needs_only_its_parameters():
+    session = Session(OWN, widths="4,2,4", shift="0.5", seed="3").run()
+    assert (session["plan"].widths, session["widths"], session["plan"].shift) == ([4, 2, 4], [4, 2, 4], 0.5)
+    assert session["run"].settings == dict(profile="quick", seed=3, title="Mine", widths=[4, 2, 4], shift=0.5)
+    with pytest.raises(ParameterError, match="Did you mean 'widths'"):
+        Session(OWN, width=3).run()
 
 
-def test_a_loop_stopped_mid_step_ends_as_an_unbroken_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
-    unbroken, losses = train(Run("story", BASE | {"out": str(tmp_path / "a")}))
-    train(Run("story", BASE | {"out": str(tmp_path / "b")}), stop_at=4)
-    assert storage.load(tmp_path / "b/story/checkpoints/model.pt")["done"] == 4
-    resumed, resumed_losses = train(Run("story", BASE | {"out": str(tmp_path / "b")}))
-    assert resumed_losses == losses and torch.equal(resumed[0].weight, unbroken[0].weight)
+def test_a_reader_may_add_a_name_to_a_cell_that_looks_like_papermills(monkeypatch):
+    monkeypatch.setattr(kernel, "has_a_reader", lambda: True)
+    session = Session(OWN).scratch("# Parameters\nlr = 1\nn = 2").scratch("# Parameters\nlr = 1\nn = 2\nm = 3")
+    assert session.run(1)["plan"].m == 3
+
+
+def test_a_profile_fills_in_only_what_is_left_at_none():
+    plans = [opened(**values)["plan"] for values in ({"profile": "saved"}, {"profile": "full", "n_test": 7})]
+    assert [(plan.n_steps, plan.n_test, plan.trains) for plan in plans] == [(10, 20, False), (20, 7, True)]
+
+
+def test_a_run_keeps_its_lengths_when_an_upgrade_changes_its_profile(tmp_path):
+    first = Session(CELLS, out=str(tmp_path / "kept"))
+    first.run(last=first.find("resumable"))
+    for out, n_steps in [("kept", 10), ("fresh", 5)]:
+        session = Session(CELLS, out=str(tmp_path / out))
+        assert session.run(last=session.edit("n_steps=10", "n_steps=5"))["plan"].n_steps == n_steps
+    with pytest.raises(FileExistsError, match="n_steps=10, not 3"):
+        opened(out=str(tmp_path / "kept"), n_steps=3)
 
 
 def test_work_done_under_other_settings_or_data_is_refused_and_left_alone(tmp_path):
-    settings = BASE | {"out": str(tmp_path), "lr": None}
-    Run("story", settings | {"seed": 5})  # did no work, so it may be replaced
-    run = Run("story", settings, lr=0.1)
-    run.uses("real", "abc")
-    train(run)
-    run.finish(pd.DataFrame())
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*") if path.name != ".lock"}
-    with pytest.raises(FileExistsError, match="seed=0, not 1"):
-        Run("story", settings | {"seed": 1}, lr=0.1)
+    out = tmp_path / "out"
+    opened(out=str(out), seed=5)  # did no work, so it may be replaced
+    Session(CELLS, out=str(out)).run()
+    before = {path: path.read_bytes() for path in out.rglob("*.*") if path.name != ".lock"}
     with pytest.raises(FileExistsError, match="lr=0.1, not 0.2"):
-        Run("story", settings, lr=0.2)
+        opened(out=str(out), lr=0.2)
+    session = Session(CELLS, out=str(out))
+    session.edit("seed {plan.seed}", "changed")
     with pytest.raises(FileExistsError, match="other data"):
-        Run("story", settings, lr=0.1).uses("real", "changed")
+        session.run()
     assert before == {path: path.read_bytes() for path in before}
 
 
-def test_without_out_an_unfinished_run_resumes_and_a_finished_one_starts_anew(tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "runs_folder", lambda: tmp_path)
-    first = Run("story", BASE)
-    again = Run("story", BASE)
-    again.finish(pd.DataFrame())
-    assert first.root == again.root
-    assert len({first.root, Run("story", BASE).root, Run("story", BASE | {"seed": 1}).root}) == 3
+def test_without_out_an_unfinished_run_resumes_and_a_finished_one_starts_anew():
+    first, again = opened()["run"].folder, Session(CELLS).run()["run"].folder
+    assert first == again and len({first, opened()["run"].folder, opened(seed=1)["run"].folder}) == 3
+
+
+def test_work_without_its_record_is_never_resumed(tmp_path):
+    for out in (None, str(tmp_path / "mine")):
+        session = Session(CELLS, out=out)
+        folder = session.run(last=session.find("def train"))["run"].folder
+        (folder / "run.json").unlink()
+        if out:
+            with pytest.raises(FileExistsError, match="no run.json"):
+                opened(out=out)
+        else:
+            assert opened()["run"].folder != folder
 
 
 def test_a_folder_that_is_shipped_busy_or_unwritable_is_refused(tmp_path):
     for shipped in (_files.WEIGHTS, _files.RESULTS, _files.RESULTS / "maml"):
         with pytest.raises(ParameterError, match="shipped"):
-            layout.choose_folder(str(shipped), ["story"], BASE)
-    (tmp_path / "story").mkdir()
-    with FileLock(tmp_path / "story/.lock"), pytest.raises(RuntimeError, match="Another run is using"):
-        Run("story", BASE | {"out": str(tmp_path)})
+            opened(out=str(shipped))
+    (tmp_path / "toy").mkdir()
+    with FileLock(tmp_path / "toy/.lock"), pytest.raises(RuntimeError, match="Another run is using"):
+        opened(out=str(tmp_path))
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match="Cannot write to .*file"):
-        Run("story", BASE | {"out": str(tmp_path / "file")})
+        opened(out=str(tmp_path / "file"))
 
 
 def test_an_interrupted_write_keeps_the_old_file(tmp_path):
@@ -175,7 +168,7 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), _files.atomic(tmp_path / "a") as draft:
         draft.write_text("ha")
         raise KeyboardInterrupt
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_text() for path in tmp_path.iterdir() if path.name != "kit"] == ["old"]
 
 
 def test_loading_weights_runs_no_code_and_names_what_is_wrong(tmp_path):
@@ -193,22 +186,29 @@ def test_loading_weights_runs_no_code_and_names_what_is_wrong(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_users_text_stays_text_in_the_report_and_the_command(tmp_path):
+def test_users_text_stays_text_in_the_report_and_the_command():
     text = "<b>it's; $HOME</b>"
-    run = Run("story", BASE | {"out": str(tmp_path), "title": text})
-    run.claim("a", 1, Estimate(1, 0, 2), text, text, comparable=True)
-    run.finish(pd.DataFrame())
-    page = (tmp_path / "report.html").read_text()
+    claim = "run.claim('a', [0, 1], title=title, protocol=title)\nrun.answer(title)\nrun.finish()"
+    folder = Session([*OWN, claim], title=text).run()["run"].folder
+    page = (folder.parent / "report.html").read_text()
     assert "&lt;b&gt;" in page and "<b>" not in page
-    assert shlex.split(json.loads((tmp_path / "story/run.json").read_text())["command"])[-1] == text
+    assert text in shlex.split(json.loads((folder / "run.json").read_text())["command"])
 
 
-def test_a_loop_refuses_parameters_that_changed_after_its_run_began(tmp_path, monkeypatch):
-    cells = ["# Parameters\nlr = 1"]
-    monkeypatch.setattr("fslkit.runs.run._parameter_cells", lambda: list(cells))
-    run = Run("toy", BASE | {"out": str(tmp_path)})
-    cells.append(cells[0])
-    assert list(run.resumable("loop", 2)) == [0, 1]
-    cells.append("# Parameters\nlr = 2")
-    with pytest.raises(RuntimeError, match="parameters have changed"):
-        run.resumable("loop", 2)
+@pytest.mark.parametrize(("here", "written"), [("home/ada/project", "~/data/mine"), ("home/ada", "data/mine")])
+def test_nothing_that_a_run_stores_names_the_home_folder(here, written, tmp_path, monkeypatch):
+    (tmp_path / here).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / here)
+    monkeypatch.setenv("HOME", str(tmp_path / "home/ada"))
+    monkeypatch.setattr(kernel, "running_notebook", lambda: None)
+    work = """import torch
+run.uses(plan.title, "abc")
+run.notice(f"It read {plan.title}.")
+mine = run.keep("line", {"line": torch.nn.Linear(1, 1)}, folder=plan.title)
+run.claim("a", [0, 1], model=mine, protocol=f"on {plan.title}")
+run.finish()"""
+    path = str(tmp_path / "home/ada/data/mine")
+    folder = Session([*OWN, work], title=path).run()["run"].folder
+    assert [file.name for file in folder.parent.rglob("*.*") if b"/ada" in file.read_bytes()] == []
+    assert layout.read_record(folder)["settings"]["title"] == written
+    assert pathlib.Path(Session(OWN, title=written).run()["plan"].title).absolute() == pathlib.Path(path)

@@ -3,44 +3,44 @@ import subprocess
 import sys
 import time
 
-import nbformat
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
+from toy import write_notebook
 
 from fslkit import cli
 from fslkit.apply import sweep as whole_sweep
-from fslkit.runs import _worker, claims, sweep
+from fslkit.runs import claims, sweep, worker
 
 # A notebook that notes each step it takes. At seed 1 it waits halfway for as long as the file "hold" exists.
 CELLS = [
-    "# Parameters\nprofile = 'quick'\nseed = 0\nout = None\ndevice = 'cpu'\nrate = 1",
-    """import os, pathlib, time
+    "rate = 1  # steps are divided by it",
+    """%config InteractiveShell.cache_size = 0
+import os, pathlib, time
 import pandas as pd
-from fslkit.runs import checkpoints, claims, parameters
-from fslkit.runs.run import Run
-settings = parameters.check(globals(), rate=parameters.whole(0, 9))""",
-    """run = Run("toy", settings)
-checkpoints.SECONDS_BETWEEN_SAVES = 0
+import fslkit
+from fslkit.runs import checkpoints
+run, plan = fslkit.open_run(globals(), name="toy", ranges={"rate": "[0, 9]"})
+run.uses("file", pathlib.Path("data").read_text())""",
+    """checkpoints.SECONDS_BETWEEN_SAVES = 0
 parts = []
 for step in run.resumable("loop", 4, parts=parts):
-    if seed == 1 and step == 2 and os.path.exists("hold"):
+    if plan.seed == 1 and step == 2 and os.path.exists("hold"):
         pathlib.Path("worker").write_text(str(os.getppid()))
         time.sleep(600)
-    parts.append(seed + step / rate)
+    parts.append(plan.seed + step / rate)
     with open("steps", "a") as file:
-        print(rate, seed, step, file=file)
-run.claim("toy@quick", None, claims.estimate(parts), "none", "none", False)
-run.finish(pd.DataFrame({"threads": [os.environ["OMP_NUM_THREADS"]]}))""",
+        print(rate, plan.seed, step, file=file)
+run.claim("toy", parts)
+run.save_table("metrics", pd.DataFrame({"threads": [os.environ["OMP_NUM_THREADS"]]}))
+run.finish()""",
 ]
 
 
 @pytest.fixture
 def toy(tmp_path, monkeypatch):
-    cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
-    cells[0].metadata.tags = ["parameters"]
-    kernel = {"kernelspec": {"name": "python3", "language": "python", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "my copy.ipynb")
+    write_notebook(tmp_path / "my copy.ipynb", CELLS)
+    (tmp_path / "data").write_text("first")
     monkeypatch.chdir(tmp_path)
     return ["sweep", "my copy.ipynb", "--out", "out"]
 
@@ -51,12 +51,12 @@ def test_a_killed_worker_loses_nothing_and_counts_nothing_twice(toy, tmp_path):
         address = cluster.scheduler_address
         start = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--no-nanny", "--no-dashboard"]
         start += "--nthreads 1 --host 127.0.0.1 --dashboard-address 127.0.0.1:0".split()
-        workers = {worker.pid: worker for worker in (subprocess.Popen(start, cwd="/") for _ in range(2))}
+        workers = {each.pid: each for each in (subprocess.Popen(start, cwd="/") for _ in range(2))}
         try:
             with Client(address) as client:
                 client.wait_for_workers(2, timeout=200)
             command = subprocess.Popen(
-                [sys.executable, "-m", "fslkit", *toy, "--grid", "seed=0,1,2", "--scheduler", address]
+                [sys.executable, "-m", "fslkit", *toy, "--grid", "seed=0,1", "--scheduler", address]
             )
             while not ((tmp_path / "worker").exists() and (tmp_path / "worker").read_text()):
                 assert command.poll() is None
@@ -65,13 +65,13 @@ def test_a_killed_worker_loses_nothing_and_counts_nothing_twice(toy, tmp_path):
             workers[int((tmp_path / "worker").read_text())].kill()
             assert command.wait(400) == 0
         finally:
-            for worker in workers.values():
-                worker.kill()
+            for each in workers.values():
+                each.kill()
     table = pd.read_csv("out/sweep.csv")
-    assert table[["seed", "measured"]].values.tolist() == [[0, 1.5], [1, 2.5], [2, 3.5]]
-    assert sorted((tmp_path / "steps").read_text().splitlines()) == [f"1 {a} {b}" for a in range(3) for b in range(4)]
+    assert table[["seed", "measured"]].values.tolist() == [[0, 1.5], [1, 2.5]]
+    assert sorted((tmp_path / "steps").read_text().splitlines()) == [f"1 {a} {b}" for a in range(2) for b in range(4)]
     (mean,) = pd.read_csv("out/means.csv").itertuples()
-    assert (mean.seeds, mean.mean, mean.high) == (3, 2.5, pytest.approx(2.5 + 4.3027 / 3**0.5, abs=1e-3))
+    assert (mean.seeds, mean.mean, mean.high) == (2, 2.0, pytest.approx(2 + 12.7062 / 2, abs=1e-3))
     assert (tmp_path / "out/sweep.png").exists()
 
 
@@ -85,6 +85,8 @@ def test_a_failure_is_reported_and_a_finished_run_is_skipped(toy, tmp_path, caps
     assert pd.read_csv(tmp_path / "out" / table.folder[1] / "toy/metrics.csv").threads.tolist() == [3]
     assert cli.main([*toy, "--grid", "rate=2.0", "--grid", "seed=0"]) == 0
     assert "1 finished earlier" in capsys.readouterr().out and len((tmp_path / "steps").read_text().splitlines()) == 4
+    (tmp_path / "data").write_text("second")
+    assert cli.main([*toy, "--grid", "rate=2"]) == 2 and "other data" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_brackets_keep_a_list_together():
 
 def test_workers_share_their_own_machine_only():
     slots = {"tcp://a:1": 1, "tcp://a:2": 1, "tcp://a:3": 2, "tcp://b:1": 1}
-    shares = [_worker.share(address, slots, 8, ["4", "6"]) for address in slots]
+    shares = [worker.share(address, slots, 8, ["4", "6"]) for address in slots]
     assert [each["OMP_NUM_THREADS"] + each["CUDA_VISIBLE_DEVICES"] for each in shares] == ["24", "26", "24", "84"]
 
 

@@ -1,101 +1,132 @@
-"""The rules for verdicts, and the tables that hold them."""
+"""The one rule, the table of published figures, and the stored scores that a verdict rests on."""
 
-import csv
+import math
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from in_process import Session
+from scipy import stats
+from toy import CELLS, ship_toy
 
-from fslkit import _files
-from fslkit.runs import claims, verdicts
-from fslkit.runs.claims import Estimate, estimate
-from fslkit.runs.run import Run
+from fslkit.runs import claims, scores, storage
+from fslkit.runs.claims import Estimate, Published
 
-
-@pytest.mark.parametrize(
-    ("measured", "verdict"),
-    [
-        ((97.5, 97.2, 97.8), "reproduced"),
-        ((97.5, 96.8, 98.2), "inconclusive"),
-        ((96.8, 96.4, 97.2), "inconclusive"),
-        ((96.0, 95.5, 96.5), "worse"),
-        ((99.5, 99.2, 99.8), "better"),
-    ],
-)
-def test_an_interval_must_lie_inside_the_tolerance_or_clear_of_it(measured, verdict):
-    assert verdicts.by_interval(98, Estimate(*measured), tolerance=1).verdict == verdict
+ACCURACY = Published("An accuracy", "%", 98.0, 1.0, True, "drawings", {"n_shot": 5, "split": "study"}, "A study", "")
 
 
-@pytest.mark.parametrize("gap", [0, 0.5, 0.9, 1.1, 1.5, 3])
-def test_a_short_run_is_inconclusive_where_the_plain_rule_would_flip(gap):
-    episodes = np.random.default_rng(0).normal(94 - gap, 6, (200, 4000))
-    flips = {"kit": 0, "plain": 0}
-    for scores in episodes:
-        short, long = estimate(scores[:200]), estimate(scores)
-        found = {verdicts.by_interval(94, each, 1).verdict for each in (short, long)}
-        flips["kit"] += len(found - {"inconclusive"}) > 1
-        flips["plain"] += claims.verdict(94, short, 1) != claims.verdict(94, long, 1)
-    assert flips["kit"] <= 2
-    assert gap != 1.5 or flips["plain"] > 100
+def test_interval_is_students():
+    samples = np.random.default_rng(0).normal(size=12)
+    assert claims.estimate(samples)[1:] == pytest.approx(tuple(stats.ttest_1samp(samples, 0).confidence_interval()))
+    assert claims.estimate([100, 100, 90], unit="%").high == 100
+
+
+def test_weighted_interval_covers_the_truth_19_times_in_20():
+    rng = np.random.default_rng(0)
+    found = [claims.estimate(rng.normal(size=100), weights=rng.integers(4, 21, 100)) for _ in range(2000)]
+    assert 0.935 < np.mean([each.low < 0 < each.high for each in found]) < 0.965
+    assert claims.estimate([0, 100], weights=[1, 3]).mean == 75
 
 
 @pytest.mark.parametrize(
-    ("scores", "verdict", "words"),
+    ("low", "high", "if_higher_is_better", "if_lower_is_better"),
     [
-        ([0.70, 0.14, 0.11, 0.089, 0.060, 0.094], "reproduced", "reached by 1 of 6 training seeds"),
-        ([0.70, 0.14, 0.11], "inconclusive", "0 of 3"),
-        ([0.70], "inconclusive", "With one training seed"),
-        ([0.50, 0.52, float("inf")], "inconclusive", "0 of 3"),
-        ([0.086], "reproduced", "tolerance"),
-        ([0.50, 0.52, 0.55, 0.51], "worse", "does not explain"),
-        ([0.031, 0.033, 0.034], "better", "3 of 3"),
+        (97.0, 99.0, "reproduced", "reproduced"),
+        (98.5, 99.5, "inconclusive", "inconclusive"),
+        (96.5, 97.0, "inconclusive", "inconclusive"),
+        (90.0, 100.0, "inconclusive", "inconclusive"),
+        (99.1, 99.5, "better", "worse"),
+        (95.0, 96.9, "worse", "better"),
+        (math.nan, math.nan, "not comparable", "not comparable"),
     ],
 )
-def test_a_published_run_is_judged_against_the_spread_of_seeds(scores, verdict, words):
-    judgement = verdicts.by_spread(0.082, scores, tolerance=0.008, lower_is_better=True)
-    assert judgement.verdict == verdict and words in judgement.reason
+def test_the_verdict_says_where_the_interval_lies(low, high, if_higher_is_better, if_lower_is_better):
+    measured = Estimate((low + high) / 2, low, high)
+    assert claims.judge(ACCURACY, measured)[0] == if_higher_is_better
+    assert claims.judge(ACCURACY._replace(higher_is_better=False), measured)[0] == if_lower_is_better
+    assert claims.judge(ACCURACY, measured, "other code")[0] == claims.judge(None, measured)[0] == "not comparable"
 
 
-def test_a_run_of_the_same_recipe_is_seldom_called_different():
-    runs = np.random.default_rng(0).lognormal(-2, 0.8, (1000, 11))
-    found = [verdicts.by_spread(first, rest, 0, lower_is_better=True).verdict for first, *rest in runs]
-    assert 0.02 < np.isin(found, ["better", "worse"]).mean() < 0.06
+def test_other_data_or_settings_are_named():
+    assert claims.departure(ACCURACY, "drawings", {"n_shot": 5.0, "split": "study", "seed": 1}) is None
+    assert "measured on glyphs" in claims.departure(ACCURACY, "glyphs", ACCURACY.settings)
+    assert "n_shot is 1 and not 5, split is None" in claims.departure(ACCURACY, "drawings", {"n_shot": 1})
 
 
-def test_one_wild_seed_does_not_move_the_summary():
-    assert verdicts.over_seeds([0.1, 0.2, 1e6]) == (0.2, 0.1, 1e6)
+def test_every_published_figure_has_a_margin_with_a_reason_and_a_source():
+    table = pd.read_csv(claims.PUBLISHED)
+    assert table.claim.is_unique and table.drop(columns="settings").notna().all(axis=None)
+    assert (table.margin > 0).all() and table.better.isin(["higher", "lower"]).all()
+    assert [claims.published(f"{row.claim}@quick").value for row in table.itertuples() if "@" not in row.claim] == [
+        row.value for row in table.itertuples() if "@" not in row.claim
+    ]
 
 
-def test_a_gain_whose_interval_holds_zero_is_never_worse():
-    for gain in [Estimate(-0.03, -0.06, 0.004), Estimate(0, 0, 0)]:
-        assert verdicts.by_sign(gain).verdict == verdicts.by_size_of_gain(1.16, gain, 0.1).verdict == "inconclusive"
-    assert verdicts.by_size_of_gain(1.16, Estimate(0.3, 0.2, 0.4), 0.1).verdict == "worse"
+def test_no_stored_score_has_been_changed():
+    entries = [entry for file in scores.STORED.glob("*.pt") for entry in scores._read(file, 0)]
+    assert entries and all(each.digest() == digest for each, digest in entries)
 
 
-def test_shorter_training_counts_only_if_it_reaches_the_figure():
-    reached, missed = (verdicts.by_interval(98, Estimate(mean, mean - 0.1, mean + 0.1), 1) for mean in (98, 90))
-    assert verdicts.after_shorter_training(reached, "it had 5 updates").verdict == "reproduced"
-    assert verdicts.after_shorter_training(missed, "it had 5 updates") == (
-        "not comparable",
-        "It had 5 updates, which could explain a gap.",
-    )
+@pytest.fixture
+def kit(monkeypatch, tmp_path):
+    """The toy, with the scores of 400 episodes stored."""
+    kit = ship_toy(monkeypatch, tmp_path)
+    (kit / "scores").mkdir()
+    shutil.copy(Session(CELLS, profile="full").run()["run"].folder / "scores.pt", kit / "scores/toy.pt")
+    return kit
 
 
-def test_an_interval_stays_within_what_is_possible():
-    assert estimate([100, 100, 90]).high > 100 == estimate([100, 100, 90], unit="%").high
-    assert estimate([0, 0, 1]).low < 0 == estimate([0, 0, 1], unit="squared error").low
+def test_a_short_run_gives_the_verdict_of_the_full_one_and_says_what_it_scored(kit):
+    full, quick, smoke = (Session(CELLS, profile=profile).run()["row"] for profile in ("full", "quick", "smoke"))
+    columns = ["measured", "low", "high", "verdict", "margin"]
+    assert [quick[column] for column in columns] == [full[column] for column in columns]
+    assert "over 400 episodes; they are stored, and this run scored 20 episodes afresh" in quick["protocol"]
+    assert (full["verdict"], smoke["verdict"]) == ("reproduced", "not comparable")
 
 
-def test_users_text_stays_text_in_every_table_of_a_run(tmp_path):
-    run = Run("story", dict(profile="quick", seed=0, device="cpu", out=str(tmp_path)))
-    run.claim("a", -1, Estimate(-1, -2, 0), "=x", "one\rtwo", comparable=True)
-    run.finish(pd.DataFrame({"@name": pd.Categorical(["+cmd", "-1.5"]), "score": [-1.5, 2]}))
-    with (tmp_path / "claims.csv").open(newline="") as file:
-        (row,) = csv.DictReader(file)
-    assert (row["data"], row["protocol"], row["measured"]) == ("'=x", "one\rtwo", "-1")
-    assert (tmp_path / "story/metrics.csv").read_bytes() == b"'@name,score\n'+cmd,-1.5\n-1.5,2\n"
+def change_weights(kit, monkeypatch):
+    content = storage.load(kit / "weights/toy/line.pt")
+    content["state"]["bias"] += 1e-6
+    storage.save(kit / "weights/toy/line.pt", content)
 
 
-def test_the_kit_writes_every_csv_in_one_way():
-    writers = [path.name for path in _files.PACKAGE.rglob("*.py") if ".to_csv(" in path.read_text(encoding="utf-8")]
-    assert writers == ["_files.py"]
+def change_a_stored_score(kit, monkeypatch):
+    content = storage.load(kit / "scores/toy.pt")
+    for entry in content["scores"]:
+        entry["values"][0, -1] += 1
+    storage.save(kit / "scores/toy.pt", content)
+
+
+def change_the_package(kit, monkeypatch):
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: x * layer.weight + 0.1)
+
+
+def change_the_shipped_method(kit, monkeypatch):
+    (kit / "toy.json").write_text((kit / "toy.json").read_text().replace("def errors(", "def  errors("))
+
+
+@pytest.mark.parametrize(
+    ("change", "values", "remark"),
+    [
+        (change_weights, {}, "they are for other weights"),
+        (change_a_stored_score, {}, "they have been changed"),
+        (change_the_package, {}, "this run's differ from them"),
+        (change_the_shipped_method, {}, "they are for other method"),
+        (lambda *_: None, {"seed": 1}, "they are for other data"),
+    ],
+)
+def test_stored_scores_count_only_where_everything_matches(kit, change, values, remark, monkeypatch):
+    change(kit, monkeypatch)
+    protocol = Session(CELLS, **values).run()["row"]["protocol"]
+    assert "over 20 episodes; the stored scores are not used" in protocol and remark in protocol
+
+
+def test_several_seeds_give_the_interval_and_the_row_says_how_many_reach_the_figure(kit):
+    session = Session(CELLS, n_steps=20)
+    session.run(last=session.find("open_run"))
+    session["run"]._shipped_cells = []  # so that this cell is no edit
+    row = session.scratch("row = run.claim('toy.error', [[0.7, 0.9], [0.9, 1.1], [1.1, 1.3]])")["row"]
+    assert (row["low"], row["high"]) == pytest.approx(claims.estimate([0.8, 1.0, 1.2])[1:])
+    assert row["seeds"] == pytest.approx([0.8, 1.0, 1.2]) and "2 of 3 seeds reach" in row["reason"]

@@ -6,7 +6,7 @@ value that a result reads, so it counts for neither.
 """
 
 import ast
-import inspect
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,9 +52,9 @@ class History:
         line = kernel.running_line(namespace)
         n_begun = sum(line is None or each.node.lineno <= line for each in cell)
         self._follow_cell(cell, n_begun - 1)
-        self._running = cell[n_begun - 1 : n_begun]
-        self._reads = frozenset().union(*(each.reads | each.reads_later for each in self._running))
-        self._origins = self._origins_of(self._reads) | {each.code for each in self._running}
+        running = cell[n_begun - 1 : n_begun]
+        self._reads = frozenset().union(*(each.reads | each.reads_later for each in running))
+        self._origins = self._origins_of(self._reads) | {each.code for each in running}
 
     def edits(self) -> list[str]:
         """The reader's own statements that the running one depends on. A notebook that is not the kit's has none."""
@@ -66,9 +66,8 @@ class History:
 
     def code(self) -> str:
         """A digest of all the code that the running statement reaches, in the notebook and in modules beside it."""
-        imported = [name for name in self._reached(self._reads) if self._is_imported(name)]
-        files = sorted({file for name in imported for file in _source_files(self._namespace.get(name))})
         lines = sorted(origin for origin in self._origins if not origin.startswith(OPENING))
+        files = sorted({file for line in lines for file in _source_files(line)})
         return _files.digest(repr([lines, [file.read_bytes() for file in files]]))
 
     def refuse_stale_values(self) -> None:
@@ -142,10 +141,6 @@ class History:
     def _variable(self, name: str) -> Variable:
         return self._variables.get(name, Variable())
 
-    def _is_imported(self, name: str) -> bool:
-        statement = self._variable(name).statement
-        return statement is not None and isinstance(statement.node, IMPORTS)
-
     def _reached(self, names: Iterable[str]) -> set[str]:
         """These variables, and those that their functions read."""
         reached, waiting = set(), set(names)
@@ -174,10 +169,16 @@ def _bound_in(cell: Sequence[Statement]) -> frozenset[str]:
     return frozenset().union(*(each.binds for each in cell))
 
 
-def _source_files(value: Any) -> list[Path]:
-    """The file that an imported value comes from, with the others of its package. None for an installed library."""
-    module = inspect.getmodule(value)
-    name = getattr(module, "__file__", None)
-    if not name or any(Path(name).resolve().is_relative_to(library) for library in LIBRARIES):
+def _source_files(code: str) -> list[Path]:
+    """The file that an import statement reads, with the others of its package. None for an installed library."""
+    match statements.of_cell(code):
+        case [Statement(node=ast.Import([name]))]:
+            module = sys.modules.get(name.name)
+        case [Statement(node=ast.ImportFrom(str(package), [name]))]:
+            module = sys.modules.get(f"{package}.{name.name}") or sys.modules.get(package)
+        case _:
+            return []
+    file = getattr(module, "__file__", None)
+    if not file or any(Path(file).resolve().is_relative_to(library) for library in LIBRARIES):
         return []
-    return list(Path(name).parent.glob("*.py")) if getattr(module, "__package__", None) else [Path(name)]
+    return list(Path(file).parent.glob("*.py")) if getattr(module, "__package__", None) else [Path(file)]

@@ -50,7 +50,8 @@ def find_run(path: str, notebook: str, finished: bool = True) -> tuple[Path, dic
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
     """Write run.json atomically."""
-    _files.write_text(folder / "run.json", json.dumps({"format": FORMAT} | record, indent=1, ensure_ascii=False) + "\n")
+    record = {"format": FORMAT} | relative(record)
+    _files.write_text(folder / "run.json", json.dumps(record, indent=1, ensure_ascii=False) + "\n")
 
 
 def relative(value: Any) -> Any:
@@ -59,8 +60,10 @@ def relative(value: Any) -> Any:
         return {relative(key): relative(item) for key, item in value.items()}
     if isinstance(value, list):
         return [relative(item) for item in value]
-    if not isinstance(value, str) or not os.path.isabs(value):
+    if not isinstance(value, str) or os.sep not in value:
         return value
+    if not os.path.isabs(value):  # a sentence, which may hold a path
+        return _files.without_paths(value, Path.cwd())
     path = Path(value)
     if path.is_relative_to(Path.home()) and not path.is_relative_to(Path.cwd()):
         return f"~/{path.relative_to(Path.home()).as_posix()}"

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 from fslkit import _files
-from fslkit.runs import claims, history, models, scores
+from fslkit.runs import claims, history, layout, models, scores
 from fslkit.runs.models import Trained
 from fslkit.runs.notebooks import Cell
 
@@ -63,7 +63,7 @@ class Ledger:
 
         figure = claims.published(name)
         settings = record["settings"] | about | dict(claim.settings or {})
-        data = claim.data or " and ".join(record["data"])
+        data = layout.relative(claim.data) or " and ".join(record["data"])
         edited = [*map(history.describe, edits), *about.get("edited", [])]
         edited += ["the weights"] if model and model.digest != model.digest_now() else []
         if edited:
