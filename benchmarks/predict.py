@@ -6,6 +6,7 @@
 
 drawings     each of Omniglot's 20 evaluation alphabets is a task: its first 20 characters, with 5 of each to label
 photographs  CIFAR-FS's 20 test classes in four groups of five, five times over, with 10 of each class to label
+kinds        whether five examples, one a class, are taken for photographs when no --backbone is given
 files        one task of photographs through the command, with --save and then --model
 backbones    accuracy on CIFAR-FS's validation classes, and CPU time
 
@@ -29,22 +30,12 @@ from PIL import Image
 from torchvision.transforms.functional import to_pil_image
 
 from fslkit import FirthClassifierCV, cli, maml
-from fslkit.apply.predict import discriminant as _discriminant
-from fslkit.apply.predict import encoders as _encoders
-from fslkit.apply.predict import held_out as _held_out
-from fslkit.apply.predict import trust as _trust
-from fslkit.datasets import backbones, cifar_fs, omniglot
+from fslkit.apply.predict import discriminant, encoders, held_out, summary
+from fslkit.datasets import backbones, cifar_fs, omniglot, user_images
 from fslkit.datasets.images import read_class_files
-from fslkit.firth.classifier import few_shot_probabilities
 from fslkit.runs.claims import estimate
 
-BACKBONES = [
-    "mobilenetv3_large_100.ra_in1k",
-    "resnet18.a1_in1k",
-    "resnet50.a1_in1k",
-    "vit_small_patch16_224.augreg_in21k",
-    "facebook/dinov2-small",
-]
+CPU = torch.device("cpu")
 
 
 class Task(NamedTuple):
@@ -68,7 +59,7 @@ def percent(hits):
 
 def score(task, settings, foreign=None):
     """The figures of one task of features."""
-    head = _held_out.fit(task.support, task.labels, settings)
+    head = held_out.fit(task.support, task.labels, settings)
     probabilities, rejected = head.predict(task.query)
     figures = {"accuracy": percent(probabilities.argmax(1) == task.truth)}
     figures["mean probability"] = percent(probabilities.amax(1))
@@ -83,8 +74,8 @@ def score_mislabelled(task, settings):
     """File one example of the first class under the second, and see what is pointed out."""
     labels = task.labels.clone()
     labels[0] = 1
-    chances, answers = _held_out.fit(task.support, labels, settings).held_out.max(1)
-    found = _trust.suspects(pd.DataFrame({"label": labels, "answer": answers, "probability": chances})).index
+    chances, answers = held_out.fit(task.support, labels, settings).held_out.max(1)
+    found = summary.suspects(pd.DataFrame({"label": labels, "answer": answers, "probability": chances})).index
     others = len(found.difference([0])) / (len(labels) - 1)
     return {"a misfiled example is named": 100.0 * (0 in found), "sound examples named": 100 * others}
 
@@ -97,7 +88,6 @@ def score_peers(task):
     answers = {
         "nearest class mean": torch.cdist(query, means).argmin(1).numpy(),
         "FirthClassifierCV": firth.predict(arrays[2]),
-        "few_shot_probabilities": few_shot_probabilities(*arrays).argmax(1),
     }
     return {f"accuracy of {name}": percent(each == task.truth.numpy()) for name, each in answers.items()}
 
@@ -118,10 +108,9 @@ def features_of(images, encoder):
 
 
 def photographs(options):
-    encoder = _encoders.choose(options.backbone, None)
+    encoder = encoders.choose(options.backbone, None, [], CPU)
     images = cifar_fs.load_cifar_fs("novel" if options.split == "test" else "val", 75).examples
     features, results = features_of(images, encoder), defaultdict(list)
-    as_drawings = _encoders.choose(None, None)
     for group in torch.arange(len(images) // 5 * 5).split(5):
         for turn in range(5):
             rolled = features.roll(-15 * turn, 1)
@@ -135,9 +124,31 @@ def photographs(options):
             figures = score(task, encoder.settings, foreign) | score_mislabelled(task, encoder.settings)
             results["10 examples"].append(figures)
 
-            flags = [as_drawings.read(to_pil_image(image)).needs_backbone for image in images[group, 15 * turn]]
-            results["no --backbone, 1 example"].append({"tasks that warn": 100.0 * (percent(flags) > 50)})
     show("photographs", results)
+
+
+def on_white(image):
+    """As a product is photographed: the subject takes a sixteenth of a white picture."""
+    picture = Image.new("RGB", (200, 200), "white")
+    picture.paste(image.resize((50, 50), Image.Resampling.BICUBIC), (75, 75))
+    return picture
+
+
+def kinds(options):
+    images = cifar_fs.load_cifar_fs("novel" if options.split == "test" else "val", 25).examples
+    tasks = [images[group, index] for group in torch.arange(len(images) // 5 * 5).split(5) for index in range(25)]
+    photos = [[to_pil_image(image) for image in task] for task in tasks]
+    drawn = [[each[0] for each in characters[:5]] for characters in alphabets(options.split)]
+    random = np.random.default_rng(0)
+    cases = {
+        "photographs": photos,
+        "small photographs on white": [[on_white(image) for image in task] for task in photos],
+        "drawings": drawn,
+        "drawings in shadow": [[in_shadow(image, random) for image in task] for task in drawn],
+    }
+    for case, tasks in cases.items():
+        count = sum(map(user_images.look_like_photographs, tasks))
+        print(f"kinds, {case}: {count} of {len(tasks)} tasks take a backbone")
 
 
 def in_shadow(image, random):
@@ -160,12 +171,10 @@ def alphabets(split):
 
 @torch.no_grad()
 def drawings(options):
-    encoder, results, random = _encoders.choose(None, None), defaultdict(list), np.random.default_rng(0)
+    encoder, results, random = encoders.choose(None, None, [], CPU), defaultdict(list), np.random.default_rng(0)
 
     def read(characters):
-        seen = [[encoder.read(image) for image in each] for each in characters]
-        warns = percent([one.needs_backbone for each in seen for one in each]) > 50
-        return torch.stack([torch.stack([one.pixels for one in each]) for each in seen]), 100.0 * warns
+        return torch.stack([torch.stack([encoder.read(image).pixels for image in each]) for each in characters])
 
     def encoded(task):
         encoder.adapt(task.support)
@@ -178,7 +187,7 @@ def drawings(options):
         return {"accuracy of ProtoMAML's own head and inner step": percent(logits.argmax(1) == task.truth)}
 
     for characters in alphabets(options.split):
-        (pixels, warns), n = read(characters), len(characters)
+        pixels, n = read(characters), len(characters)
         examples, queries = torch.cat([pixels[:, :5], pixels[:, 10:]], 1), pixels[:, 5:10]
         for case, counts in {"1 example": [1] * n, "5 examples": [5] * n, "15 and 1": [15] + [1] * (n - 1)}.items():
             task = make_task(examples, queries, counts)
@@ -187,20 +196,20 @@ def drawings(options):
         task = encoded(make_task(examples[:10], queries[:10], [10] * 10))
         foreign = encoder.features(queries[10:].flatten(0, 1))
         figures = score(task, encoder.settings, foreign) | score_mislabelled(task, encoder.settings)
-        results["10 examples of 10 classes"].append(figures | {"tasks that warn": warns})
+        results["10 examples of 10 classes"].append(figures)
 
-        shaded, warns = read([[in_shadow(image, random) for image in each[5:10]] for each in characters])
+        shaded = read([[in_shadow(image, random) for image in each[5:10]] for each in characters])
         figures = score(encoded(make_task(examples, shaded, [1] * n)), encoder.settings)
-        results["1 example, labelling in shadow"].append(figures | {"tasks that warn": warns})
+        results["1 example, labelling in shadow"].append(figures)
     show("drawings", results)
 
 
 def files(options):
     images = cifar_fs.load_cifar_fs("novel" if options.split == "test" else "val", 20).examples[:5]
-    encoder = _encoders.choose(options.backbone, None)
+    encoder = encoders.choose(options.backbone, None, [], CPU)
     features = features_of(images, encoder)
     task = make_task(features, features[:, 10:], [10] * 5)
-    expected = _held_out.fit(task.support, task.labels, encoder.settings).predict(task.query)[0].amax(1)
+    expected = held_out.fit(task.support, task.labels, encoder.settings).predict(task.query)[0].amax(1)
     with tempfile.TemporaryDirectory() as scratch:
         for label, index in np.ndindex(5, 20):
             path = Path(scratch, "support" if index < 10 else "new", str(label), f"{index}.png")
@@ -219,19 +228,19 @@ def files(options):
 @torch.no_grad()
 def compare_backbones(options):
     images = cifar_fs.load_cifar_fs("val", 20).examples
-    for name in BACKBONES:
-        encoder, generator = _encoders.choose(name, None), torch.Generator().manual_seed(0)
+    for name in encoders.BACKBONES:
+        encoder, generator = encoders.choose(name, None, [], CPU), torch.Generator().manual_seed(0)
         features, results = features_of(images, encoder), defaultdict(list)
         for _ in range(200):
             chosen = features[torch.randperm(16, generator=generator)[:5]][:, torch.randperm(20, generator=generator)]
             for n_shot in (1, 5):
                 task = make_task(chosen, chosen[:, 10:], [n_shot] * 5)
-                fitted = _discriminant.fit(task.support, task.labels, encoder.settings)
+                fitted = discriminant.fit(task.support, task.labels, encoder.settings)
                 answers = fitted.scores(fitted.embed(task.query)).argmax(1)
                 results[f"{n_shot}-shot"].append({"accuracy": percent(answers == task.truth)})
         show(name, results)
 
-        network = encoder.model().eval()
+        network = encoder.model.network.eval()
         batch = torch.rand(20, *encoder.model.preprocessing["input_size"]).contiguous(memory_format=torch.channels_last)
         network(batch[:2])
         start = time.process_time()
@@ -240,9 +249,9 @@ def compare_backbones(options):
 
 
 if __name__ == "__main__":
-    parts = {"drawings": drawings, "photographs": photographs, "files": files, "backbones": compare_backbones}
+    parts = dict(drawings=drawings, photographs=photographs, kinds=kinds, files=files, backbones=compare_backbones)
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts)[:3], help=", ".join(parts))
+    parser.add_argument("parts", nargs="*", default=list(parts)[:-1], help=", ".join(parts))
     parser.add_argument("--split", choices=["test", "val"], default="test")
     parser.add_argument("--backbone", default=backbones.DEFAULT)
     options = parser.parse_args()

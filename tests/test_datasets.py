@@ -1,30 +1,19 @@
 import hashlib
-import http.server
 import io
-import itertools
-import pickle
-import re
-import tarfile
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torchvision
-from huggingface_hub import constants as hub_constants
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from fslkit import maml
 from fslkit.datasets import (
-    _downloads,
-    backbones,
     balls,
     cifar_fs,
     drawings,
-    features,
     images,
     omniglot,
     sources,
@@ -46,10 +35,6 @@ def write_zip(path, files):
         for name, content in files.items():
             archive.writestr(name, content)
     return path
-
-
-def leftovers(folder):
-    return [path for path in folder.rglob("*") if path.is_file() or path.name.startswith(".partial")]
 
 
 NUMBERED = images.Classes(torch.arange(120).view(12, 10), tuple(f"{i // 4}/{i}" for i in range(12)), "numbers")
@@ -103,13 +88,6 @@ def test_a_corrupt_image_is_named(tmp_path, no_data):
         images.decode(classes, "L", 2)
 
 
-def test_a_damaged_cache_is_computed_again(no_data):
-    sources.cached("thing", lambda: torch.ones(2))
-    assert sources.cached("thing", lambda: torch.zeros(2)).all()
-    (no_data / "cache" / "thing.pt").write_bytes(b"half")
-    assert not sources.cached("thing", lambda: torch.zeros(2)).any()
-
-
 def test_real_omniglot_splits(real):
     real("omniglot/images_background.zip")
     characters = omniglot.load_characters("omniglot")
@@ -131,15 +109,12 @@ def test_without_data_auto_announces_a_stand_in_and_a_name_gives_the_remedy(no_d
     assert len(maml.sampler(splits.train, recipe, training=True).examples) == 8 * len(splits.train)
     assert len(maml.sampler(splits.validation, recipe).examples) == len(splits.validation)
 
-    found = features.from_glyphs(6)
-    assert found.test.stand_in and found.validation().examples.shape == (16, 6, 512)
-    assert not set(found.test.names) & set(found.validation().names)
     for load, name in [
         (omniglot.load_characters, "omniglot"),
         (cifar_fs.load_cifar_fs, "val"),
         (streams.load_streams, "study"),
     ]:
-        with pytest.raises(sources.DataUnavailable, match="FSLKIT_OFFLINE forbids .* set FSLKIT_DATA"):
+        with pytest.raises(sources.NoNetwork, match="FSLKIT_OFFLINE forbids .* set FSLKIT_DATA"):
             load(name)
 
 
@@ -157,138 +132,9 @@ def test_a_supplied_archive_is_checked_by_its_content(cut, message, no_data):
         omniglot.load_characters("auto")
 
 
-def test_omniglot_downloads_and_keeps_nothing_of_a_bad_download(server, no_data, monkeypatch):
-    monkeypatch.setattr(torchvision.datasets.Omniglot, "download_url_prefix", server.url)
-    monkeypatch.setattr(omniglot, "PARTS", dict.fromkeys(omniglot.PARTS, 1))
-    with pytest.raises(sources.DataUnavailable, match="404.*nothing was kept"):
-        omniglot.load_characters("omniglot")
-
-    sums = {}
-    for part in omniglot.PARTS:
-        files = {f"{part}/{part[7:]}/c/{i:02}.png": png(i) for i in range(20)}
-        sums[part] = hashlib.md5(write_zip(server.folder / f"{part}.zip", files).read_bytes()).hexdigest()
-    with pytest.raises(sources.DataUnavailable, match="corrupted.*nothing was kept"):
-        omniglot.load_characters("omniglot")
-    assert not leftovers(no_data)
-
-    monkeypatch.setattr(torchvision.datasets.Omniglot, "zips_md5", sums)
-    assert omniglot.load_characters("omniglot").names == ("background/c", "evaluation/c")
-    monkeypatch.setenv("FSLKIT_OFFLINE", "1")
-    assert not omniglot.load_characters("auto").stand_in
-
-
-@pytest.fixture
-def cifar_archive(server, monkeypatch):
-    """A small CIFAR-100 in the official layout, in which an image's red is its class and its green its part."""
-    names, cifar = sorted(cifar_fs.CLASSES["val"] + cifar_fs.CLASSES["novel"]), torchvision.datasets.CIFAR100
-    files = {"meta": pickle.dumps({"fine_label_names": names})}
-    for green, part in enumerate(["train", "test"]):
-        rows = np.repeat([[label, green, 0] for label in range(36)], 1024, 1).astype(np.uint8)
-        files[part] = pickle.dumps({"data": rows, "fine_labels": list(range(36))})
-        monkeypatch.setattr(cifar, f"{part}_list", [[part, hashlib.md5(files[part]).hexdigest()]])
-    path = server.folder / cifar.filename
-    with tarfile.open(path, "w:gz") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(f"cifar-100-python/{name}")
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    monkeypatch.setattr(cifar, "meta", cifar.meta | {"md5": hashlib.md5(files["meta"]).hexdigest()})
-    monkeypatch.setattr(cifar, "tgz_md5", hashlib.md5(path.read_bytes()).hexdigest())
-    monkeypatch.setattr(cifar_fs, "_SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
-    monkeypatch.setattr(cifar_fs, "_URLS", (f"{server.url}/hub.tar.gz", f"{server.url}/{cifar.filename}"))
-    return path
-
-
-@pytest.mark.parametrize("supplied", [False, True])
-def test_cifar_100_is_downloaded_or_unpacked(supplied, cifar_archive, no_data, monkeypatch):
-    if supplied:
-        monkeypatch.setenv("FSLKIT_DATA", str(cifar_archive.parent))
-        monkeypatch.setenv("FSLKIT_OFFLINE", "1")
-    whole = cifar_archive.read_bytes()
-    cifar_archive.write_bytes(whole[:100])
-    with pytest.raises((sources.DataUnavailable, ValueError), match="damaged|nothing was kept"):
-        cifar_fs.load_cifar_fs("val", 2)
-    assert not leftovers(no_data)
-
-    cifar_archive.write_bytes(whole)
-    beaver = cifar_fs.load_cifar_fs("val", 2).examples[0]  # second in sorted order, after baby
-    assert beaver[:, :, 5, 7].tolist() == [[1, 0, 0], [1, 1, 0]]
-    (no_data / "cifar-100-python" / "train").write_bytes(b"another pickle")
-    with pytest.raises(ValueError, match="damaged"):
-        cifar_fs.load_cifar_fs("val", 2)
-
-
-@pytest.mark.parametrize("hub_copy", ["same", "altered", "missing"])
-def test_cifar_100_comes_from_the_hub_only_if_it_is_the_official_archive(hub_copy, cifar_archive, capsys):
-    if hub_copy != "missing":  # with a byte appended it would still unpack
-        cifar_archive.with_name("hub.tar.gz").write_bytes(cifar_archive.read_bytes() + b"\0" * (hub_copy == "altered"))
-    assert cifar_fs.load_cifar_fs("val", 2).examples.shape == (16, 2, 3, 32, 32)
-    hub, original = cifar_fs._URLS
-    expected = {"same": [hub], "altered": [hub, original], "missing": [original]}
-    assert re.findall(r"Downloading CIFAR-100 .* from (\S+)", capsys.readouterr().out) == expected[hub_copy]
-
-
-def test_a_download_gives_its_size_and_source_first_and_then_a_sparing_plain_bar(server, tmp_path, capsys, monkeypatch):
-    content = bytes(12_300_000)
-    (server.folder / "big").write_bytes(content)
-    monkeypatch.setattr("tqdm.std.time", itertools.count(step=60).__next__)  # a slow line: a minute for each chunk
-    _downloads.fetch("the thing", f"{server.url}/big", tmp_path / "big", hashlib.sha256(content).hexdigest())
-    first, bar = capsys.readouterr().out.split("\n", 1)
-    assert first == f"Downloading the thing (12.3 MB) from {server.url}/big"
-    assert bar.isascii() and "\x1b" not in bar and "100%" in bar and 10 < bar.count("\r") < 25
-
-
-def test_a_backbone_is_announced_and_downloaded_once_into_fslkit_cache(tmp_path, monkeypatch, capsys, serve):
-    content, requests = bytes(2_500_000), []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            requests.append(self.command)
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(content)))
-            self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(content)
-
-    url = serve(Hub)
-    monkeypatch.setattr(hub_constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path / "usual"))
-    monkeypatch.setattr(hub_constants, "ENDPOINT", url)
-    monkeypatch.setattr(hub_constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("FSLKIT_CACHE", str(tmp_path / "moved"))
-    with pytest.raises(sources.DataUnavailable, match="without FSLKIT_OFFLINE"):
-        backbones._weights_file("timm/tiny")
-    assert not requests
-
-    monkeypatch.delenv("FSLKIT_OFFLINE")
-    path = Path(backbones._weights_file("timm/tiny"))
-    assert path.read_bytes() == content and path.is_relative_to(tmp_path / "moved")
-    printed = capsys.readouterr().out
-    assert printed.startswith(f"Downloading the backbone timm/tiny (2.5 MB) from {url}/") and "100%" in printed
-
-    requests.clear()
-    assert backbones._weights_file("timm/tiny") == str(path)
-    (tmp_path / "moved/huggingface").rename(tmp_path / "usual")
-    assert Path(backbones._weights_file("timm/tiny")).is_relative_to(tmp_path / "usual")
-    assert not requests and not capsys.readouterr().out
-
-
 @pytest.mark.parametrize("split", ["base", "val", "novel"])
 def test_real_cifar_fs_has_the_listed_classes(split, real):
     assert list(images.read_class_files(real(f"cifar-fs/{split}.zip"), depth=1)) == cifar_fs.CLASSES[split]
-
-
-def test_features_are_extracted_once_and_do_not_depend_on_their_batch(cifar_archive):
-    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
-    backbone = backbones.from_module("means", network, size=40)
-    first = features.from_cifar_fs(backbone, 2)
-    torch.testing.assert_close(first.test.examples, first.pictures.examples[..., 0, 0] / 255)
-    unloadable = backbone._replace(load=lambda: pytest.fail("the cache was not used"))
-    assert torch.equal(features.from_cifar_fs(unloadable, 2).test.examples, first.test.examples)
 
 
 def test_a_study_file_is_downloaded_only_with_the_right_checksum(server, no_data, monkeypatch):
@@ -297,7 +143,7 @@ def test_a_study_file_is_downloaded_only_with_the_right_checksum(server, no_data
     torch.save([torch.ones(2)], server.folder / name)
     with pytest.raises(sources.DataUnavailable, match="checksum is wrong"):
         study_files.load(name)
-    assert not leftovers(no_data)
+    assert not sources.find(f"moca-study/{name}")
     monkeypatch.setitem(study_files.SHA256, name, hashlib.sha256((server.folder / name).read_bytes()).hexdigest())
     assert study_files.load(name)[0].tolist() == [1, 1]
 

@@ -1,6 +1,8 @@
 """Answers that one can trust: unequal classes, probabilities, rejection, the summary, and the saved classifier."""
 
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -8,16 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from test_predict import STROKES, drawing
+from test_predict import IMAGES, STROKES, drawing
 
 from fslkit import _files, cli
-from fslkit.apply.predict import ImageClassifier, predict_images
-from fslkit.apply.predict import discriminant as _discriminant
-from fslkit.apply.predict import held_out as _held_out
-from fslkit.datasets import backbones, shipped_features
+from fslkit.apply.predict import ImageClassifier, discriminant, held_out, predict_images
+from fslkit.datasets import backbones, shipped_features, sources
 
-SETTINGS = _discriminant.Settings(power=0.7, ridge=0.1, temperature=11.0)
+SETTINGS = discriminant.Settings(power=0.7, ridge=0.1, temperature=11.0)
 STAR = [(50, 10), (70, 90), (10, 35), (90, 35), (30, 90), (50, 10)]
+RELEASED = Path(__file__).parent / "release/24d870b/classifier"
 NAMES = list(STROKES)[1:]
 
 
@@ -42,7 +43,7 @@ def accuracy(scores):
 @pytest.mark.parametrize("n_features", [6, 40])
 def test_the_whitening_is_the_inverse_root_of_the_shrunk_scatter(n_features):
     x, labels = torch.randn(20, n_features).double(), torch.arange(20) % 3
-    fitted = _discriminant.fit(x, labels, SETTINGS._replace(power=1.0))
+    fitted = discriminant.fit(x, labels, SETTINGS._replace(power=1.0))
     x = F.normalize(x)
     residuals = x - torch.stack([x[labels == label].mean(0) for label in labels])
     scatter = residuals.T @ residuals
@@ -54,7 +55,7 @@ def test_the_whitening_is_the_inverse_root_of_the_shrunk_scatter(n_features):
 def test_thirty_examples_of_one_class_do_no_harm(features):
     gains = []
     for support, labels, query, _ in episodes(features, [30, 1, 1, 1, 1], 40):
-        many, one = (_discriminant.fit(support[first:], labels[first:], SETTINGS) for first in (0, 29))
+        many, one = (discriminant.fit(support[first:], labels[first:], SETTINGS) for first in (0, 29))
         gains.append(accuracy(many.scores(many.embed(query))) - accuracy(one.scores(one.embed(query))))
     assert np.mean(gains) > 0
 
@@ -63,14 +64,14 @@ def test_thirty_examples_of_one_class_do_no_harm(features):
 def test_the_mean_probability_is_near_the_accuracy(features, n_shot, n_episodes):
     gaps = []
     for support, labels, query, _ in episodes(features, [n_shot] * 5, n_episodes):
-        probabilities, _ = _held_out.fit(support, labels, SETTINGS).predict(query)
+        probabilities, _ = held_out.fit(support, labels, SETTINGS).predict(query)
         gaps.append(probabilities.amax(1).mean().item() - accuracy(probabilities))
     assert abs(np.mean(gaps)) < 0.05
 
 
 def test_classes_that_cannot_be_told_apart_get_low_probabilities(features):
     labels = torch.arange(60) % 2
-    probabilities, _ = _held_out.fit(features[0, :60], labels, SETTINGS).predict(features[0, 60:])
+    probabilities, _ = held_out.fit(features[0, :60], labels, SETTINGS).predict(features[0, 60:])
     assert probabilities.amax(1).mean() < 0.65
 
 
@@ -78,7 +79,7 @@ def test_classes_that_cannot_be_told_apart_get_low_probabilities(features):
 def test_rejection_spares_most_known_images(features, counts):
     shares = []
     for support, labels, *both in episodes(features, counts, 8):
-        head = _held_out.fit(support, labels, SETTINGS)
+        head = held_out.fit(support, labels, SETTINGS)
         shares.append([head.predict(each)[1].float().mean() for each in both])
     known, foreign = np.mean(shares, 0)
     assert known < 0.16 and foreign > 2 * known
@@ -86,22 +87,22 @@ def test_rejection_spares_most_known_images(features, counts):
 
 def test_a_held_out_answer_is_that_of_a_fit_without_the_example(features):
     support, labels, _, _ = next(episodes(features, [3, 1, 2, 2, 2], 1))
-    head = _held_out.fit(support, labels, SETTINGS)
+    head = held_out.fit(support, labels, SETTINGS)
     assert head.rows.tolist() == [0, 1, 2, 4, 5, 6, 7, 8, 9]
-    others = _discriminant.fit(support[:-1], labels[:-1], SETTINGS)
+    others = discriminant.fit(support[:-1], labels[:-1], SETTINGS)
     expected = (head.temperature * others.scores(others.embed(support[-1:]))).softmax(1)
     torch.testing.assert_close(head.held_out[-1:], expected)
 
 
 def test_many_examples_are_held_out_in_folds_that_leave_every_class():
     labels = torch.tensor([0] * 250 + [1, 1, 2])
-    head = _held_out.fit(F.one_hot(labels, 8) + 0.05 * torch.randn(253, 8), labels, SETTINGS)
+    head = held_out.fit(F.one_hot(labels, 8) + 0.05 * torch.randn(253, 8), labels, SETTINGS)
     assert torch.equal(head.held_out.argmax(1), labels[:-1])
 
 
 def test_copies_of_one_image_give_finite_answers():
     labels = torch.tensor([0, 0, 1, 1])
-    probabilities, _ = _held_out.fit(F.one_hot(labels).float(), labels, SETTINGS).predict(torch.eye(2))
+    probabilities, _ = held_out.fit(F.one_hot(labels).float(), labels, SETTINGS).predict(torch.eye(2))
     assert probabilities.argmax(1).tolist() == [0, 1] and probabilities.isfinite().all()
 
 
@@ -174,14 +175,117 @@ def test_damaged_images_are_all_listed_and_the_rest_are_labelled(here, capsys):
     assert table.index[table.probability.isna()].tolist() == ["new/blank.png", "new/cut.png", "new/link.png"]
 
 
-def test_photographs_without_a_backbone_draw_a_warning_and_drawings_do_not(here, capsys):
-    assert predict("--support support --out labels.csv new") == 0 and not capsys.readouterr().err
-    for seed, path in enumerate(here.glob("new/*.png")):
+def make_photographs(folder):
+    """Replace every image by blotches of colour."""
+    for seed, path in enumerate(sorted(Path(folder).rglob("*.png"))):
         blotches = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
         Image.fromarray(blotches).resize((100, 100)).save(path)
-    assert predict("--support support --out labels.csv new") == 0
-    said = capsys.readouterr().err
-    assert "do not look like drawings" in said and "--backbone" in said and pd.read_csv("labels.csv").label.count() == 4
+
+
+def test_photographs_take_a_backbone_and_say_which_and_drawings_do_not(here, pooling_backbone, capsys):
+    assert predict("--support support --save drawings.pt") == 0
+    printed = capsys.readouterr()
+    assert "backbone" not in printed.out and not printed.err and torch.load("drawings.pt")["backbone"] is None
+
+    make_photographs(".")
+    assert predict("--support support --out default.csv new") == 0
+    printed = capsys.readouterr()
+    assert "the backbone is facebook/dinov2-small" in printed.out and not printed.err
+    expected = predict_images("support", "new", backbone="facebook/dinov2-small")
+    pd.testing.assert_frame_equal(pd.read_csv("default.csv"), expected)
+
+    with pytest.warns(UserWarning, match="4 of the 4 images look like photographs"):
+        predict_images(None, "new", model="drawings.pt")
+
+
+def test_offline_photographs_take_a_backbone_that_is_on_disk_or_are_refused(here, monkeypatch, capsys):
+    on_disk = []
+
+    def pretrained(name, config):
+        if name not in on_disk:
+            raise sources.NoNetwork
+        return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
+
+    monkeypatch.setattr(backbones, "_pretrained", pretrained)
+    make_photographs("support")
+    assert predict("--support support --out labels.csv --save kept.pt new") == 2
+    assert "need a backbone" in capsys.readouterr().err
+    assert sorted(path.name for path in here.iterdir()) == ["new", "support"]
+
+    on_disk.append("resnet18.a1_in1k")
+    assert predict("--support support") == 0 and "the backbone is resnet18.a1_in1k" in capsys.readouterr().out
+
+
+def test_the_cpu_can_be_chosen_where_there_is_a_gpu(here, pooling_backbone, monkeypatch):
+    devices, extract = [], backbones.extract
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(backbones, "extract", lambda *given: devices.append(given[2].type) or extract(*given[:2]))
+    assert predict("--support support --backbone resnet18 --device cpu --save kept.pt") == 0
+    ImageClassifier.load("kept.pt", device="cpu").predict("new")
+    ImageClassifier.load("kept.pt").predict("new")
+    assert devices == ["cpu", "cpu", "mps"]
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.sheet.png", "kept.pt"])
+def test_a_file_of_the_users_is_refused_before_any_work(name, here, monkeypatch, capsys):
+    monkeypatch.setattr(ImageClassifier, "_fit", lambda *_: pytest.fail("the work began"))
+    (here / name).write_text("mine")
+    assert predict("--support support --out labels.csv --save kept.pt new") == 2
+    assert f"{name} is in the way" in capsys.readouterr().err and (here / name).read_text() == "mine"
+    assert len(list(here.iterdir())) == 3
+
+
+def test_its_own_outputs_are_replaced_until_the_user_corrects_one(here):
+    command = "--support support --out labels.csv --save kept.pt new"
+    assert predict(f"{command}/0.png") == 0 and predict(command) == 0
+    table = pd.read_csv("labels.csv")
+    assert len(table) == 4
+    table.assign(label="corrected").to_csv("labels.csv", index=False)
+    assert predict(command) == 2 and set(pd.read_csv("labels.csv").label) == {"corrected"}
+
+
+def test_no_output_holds_an_absolute_path(here, capsys):
+    shutil.move("support/三角/5.png", "support/seven/stray.png")
+    options = ["--support", here / "support", "--out", here / "labels.csv", "--save", here / "kept.pt"]
+    assert cli.main(["predict", *map(str, options), str(here / "new/0.png"), "new/1.png"]) == 0
+    printed = capsys.readouterr().out
+    assert "\n  seven/stray.png is under seven" in printed and re.search("table start from .*new\n", printed)
+    assert pd.read_csv("labels.csv").file.tolist() == ["0.png", "1.png"]
+    assert here.name.encode() not in (here / "kept.pt").read_bytes()
+
+
+def test_examples_from_far_apart_do_not_give_away_the_home_folder(here, monkeypatch):
+    monkeypatch.setenv("HOME", str(here / "support"))
+    examples = {"near": here / "support/seven/0.png", "far": here / "new/0.png", "drawn": drawing(STAR, 0)}
+    ImageClassifier.fit(examples).save("kept.pt")
+    near, far, drawn = torch.load("kept.pt")["examples"]["files"]
+    assert (near, drawn) == ("~/seven/0.png", "image 0") and not Path(far).is_absolute()
+
+
+@pytest.mark.filterwarnings("ignore:--reject")
+def test_a_classifier_of_the_last_release_opens_whole_and_labels_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(RELEASED)
+    classifier = ImageClassifier.load("shapes.pt")
+    pd.testing.assert_frame_equal(classifier.predict("new", reject=True), pd.read_csv("labels.csv"), atol=2e-4, rtol=0)
+
+    classifier.save(tmp_path / "again.pt")
+    old, new = torch.load("shapes.pt"), torch.load(tmp_path / "again.pt")
+    names = ["box/0.png", "box/1.png", "ring/0.png", "ring/1.png"]
+    assert old["examples"].pop("files") == [f"/tmp/examples/shapes/{name}" for name in names]
+    assert new["examples"].pop("files") == names == classifier.held_out().file.tolist()
+    assert old["maml"].pop("about") == new["maml"].pop("about")
+    for plain in ("format", "classes", "backbone", "preprocessing"):
+        assert old.pop(plain) == new.pop(plain)
+    torch.testing.assert_close(new, old, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:--reject")
+def test_a_fresh_fit_labels_as_the_last_release_did_and_reads_a_long_editing_history(monkeypatch):
+    monkeypatch.chdir(RELEASED)
+    classifier = ImageClassifier.fit("shapes")
+    pd.testing.assert_frame_equal(classifier.predict("new", reject=True), pd.read_csv("labels.csv"), atol=2e-4, rtol=0)
+    assert classifier.predict(IMAGES / "big_metadata.png").label.tolist() == ["ring"]
 
 
 class RunsCode:
@@ -198,10 +302,11 @@ class RunsCode:
         ("--support support new", "Give --out"),
         ("--support support --out o.csv", "no images to label"),
         ("--support support --out o.csv --save o.csv new", "would both write"),
-        ("--support support --out o.csv --save new/0.png new/1.png", "is no saved classifier"),
+        ("--support support --out o.csv --save new/0.png new/1.png", "0.png is in the way"),
+        ("--support support --out o.csv --device tpu new", "tpu"),
         ("--support singles --out o.csv --reject new", "more than one example"),
         ("--support support --weights kept --out o.csv new", "Give it as --model"),
-        ("--model weights.pt --out o.csv new", "is no classifier"),
+        ("--model weights.pt --out o.csv new", "is not a classifier"),
         ("--model new/0.png --out o.csv new", "is damaged"),
         ("--model kept --out o.csv new", "is damaged"),
         ("--model later --out o.csv new", "Upgrade fslkit"),
@@ -225,7 +330,7 @@ def test_saving_from_python_replaces_only_a_classifier(tmp_path):
     classifier = ImageClassifier.fit(drawn(1))
     drawing(STAR, 0).save(tmp_path / "photo.png")
     before = (tmp_path / "photo.png").read_bytes()
-    with pytest.raises(ValueError, match="is no saved classifier"):
+    with pytest.raises(FileExistsError, match="is in the way"):
         classifier.save(tmp_path / "photo.png")
     assert (tmp_path / "photo.png").read_bytes() == before
     for _ in range(2):

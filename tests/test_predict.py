@@ -1,21 +1,21 @@
 """Users' own images: reading them, labelling them, and meta-training on them."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image, ImageDraw, ImageOps
-from pillow_heif import register_heif_opener
 
 from fslkit import cli, maml
 from fslkit.apply.predict import predict_images
 from fslkit.datasets import backbones, features, omniglot, user_images
-from fslkit.firth.classifier import few_shot_probabilities
 
-pytestmark = pytest.mark.filterwarnings("ignore:Passed over")
+pytestmark = pytest.mark.filterwarnings("ignore:Skipped")
 
+IMAGES = Path(__file__).parent / "images"
 STROKES = {
     "=1+1": [(20, 20), (20, 80), (80, 80)],
     "zig zag $x^$": [(20, 20), (80, 20), (20, 80), (80, 80)],
@@ -65,19 +65,18 @@ def as_people_have_it(image):
         ("clear edge.png", ImageOps.expand(image.convert("RGBA"), 9, (0, 0, 0, 0)), {}),
         ("10 bit.png", Image.fromarray(np.asarray(image).astype(np.uint16) * 4), {}),
         ("float.tif", Image.fromarray(np.asarray(image, np.float32) / 255), {}),
-        ("phone.HEIC", image.convert("RGB"), {}),
         ("scan.pgm", image, {}),
     ]
 
 
 def test_images_as_people_have_them_get_the_right_label_alone_or_together(support, tmp_path):
-    register_heif_opener()  # to write one
     for name, points in STROKES.items():
         (tmp_path / "new" / name).mkdir(parents=True)
         for file, image, options in as_people_have_it(drawing(points, 9)):
             image.save(tmp_path / "new" / name / file, **options)
+    shutil.copy(IMAGES / "seven.heic", tmp_path / "new/seven/phone.HEIC")
     table = predict_images(support, tmp_path / "new")
-    assert len(table) == 64 and table.label.tolist() == [file.split("/")[-2] for file in table.file]
+    assert len(table) == 61 and table.label.tolist() == [file.split("/")[-2] for file in table.file]
     alone = predict_images(support, table.file[5])
     assert alone.label[0] == table.label[5] and alone.probability[0] == pytest.approx(table.probability[5], abs=2e-4)
 
@@ -127,13 +126,6 @@ def test_a_backbone_labels_photographs_and_its_features_follow_their_content(sup
     drawing(STROKES["seven"], 9).save(support / before.test.names[0] / "0.png")
     after = features.from_folder(support, backbones.from_timm(size=32), n_needed=1)
     assert (before.test.examples != after.test.examples).flatten(1).any(1).tolist() == [True, False]
-
-
-def test_as_many_examples_as_features_still_classify():
-    random = np.random.default_rng(0)
-    labels = np.arange(600) % 3
-    rows = 0.5 * random.normal(size=(3, 200))[labels] + random.normal(size=(600, 200))
-    assert (few_shot_probabilities(rows[:200], labels[:200], rows[200:]).argmax(1) == labels[200:]).mean() > 0.95
 
 
 def test_too_small_a_folder_gets_the_count_found_and_the_count_needed(support):

@@ -3,7 +3,7 @@
     python tools/check_backbones.py [NAME...]
 
 The models live on torch's meta device, which follows shapes and computes nothing. One that fails there is tried on
-the CPU. Each family enters a small model for each kind that it has of loader, of input shape and of head.
+the CPU. From each family it takes one small model for every kind of loader, input shape and head.
 """
 
 import logging
@@ -15,6 +15,7 @@ import timm
 import torch
 from PIL import Image
 
+from fslkit.apply.predict import encoders
 from fslkit.datasets import backbones
 
 SMALL = ("atto", "tiny", "xxs", "nano", "small", "_s", "18", "b0", "base")  # words in the names of small models
@@ -35,15 +36,15 @@ def representatives():
 
 
 def check(name, device, size=None):
-    model = backbones._find(name, size)
-    pixels = model.read(Image.new("RGB", (64, 48)))
+    model = backbones.find(name, size)
+    pixels = encoders.Photographs(model, torch.device(device)).read(Image.new("RGB", (64, 48))).pixels
     with torch.device(device):
         weights = timm.create_model(model.name).state_dict()
         with (
             mock.patch.object(backbones, "_weights_file", return_value="model.safetensors"),
             mock.patch("timm.models._builder.load_state_dict", return_value=weights),
         ):
-            network = model().eval().to(device)
+            network = model.network.eval().to(device)
     images = torch.rand(2, *pixels.shape, device=device).contiguous(memory_format=torch.channels_last)
     with torch.no_grad():
         shape = network[1:](images).shape  # the first layer, which normalises, reads values

@@ -1,9 +1,10 @@
-"""Turn images into frozen features, once."""
+"""Backbones: pretrained networks that turn images into features. The features are computed once, and cached."""
 
 import dataclasses
 import difflib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit import _files
-from fslkit.datasets import _downloads, _pixels, sources, user_images
+from fslkit.datasets import _downloads, sources, user_images
 
 DEFAULT = "resnet18.a1_in1k"
 Progress = Callable[[Iterable, str], Iterable]
@@ -20,7 +21,6 @@ Progress = Callable[[Iterable, str], Iterable]
 _WEIGHTS_FILE = "model.safetensors"
 _BATCH_SIZE = 20
 _READER = "reader 2"  # part of the cache's key for files: change it whenever a file comes to give other pixels
-_MAX_ASPECT = 20  # of a longer strip only the middle is read, since timm scales all of it up before it crops
 
 # timm has the same weights as these repositories, and runs them at 518 pixels. Their own preprocessing is at 224.
 _DINOV2 = {
@@ -32,54 +32,41 @@ _DINOV2_PREPROCESSING = {"input_size": (3, 224, 224), "crop_pct": 224 / 256}
 
 
 class Backbone(NamedTuple):
-    """A network from images (image, 3, size, size) between 0 and 1 to features. `load` is not called on a cache hit."""
+    """A network from images (image, 3, height, size) between 0 and 1 to features (image, feature)."""
 
     name: str  # what a report calls it
     key: str  # differs between any two networks
-    size: int
-    load: Callable[[], nn.Module]
+    size: int  # the width of its input, in pixels
+    load: Callable[[], nn.Module]  # not called if the features are in the cache
+    height: int | None = None  # None for a square
 
 
-class _Timm:
-    """The `load` of a timm backbone. It also holds the model's full name, and timm's description of its input."""
+@dataclasses.dataclass
+class TimmModel:
+    """A pretrained model of the timm library: its full name, and timm's description of its input."""
 
-    def __init__(self, name: str, preprocessing: dict[str, Any]):
-        import timm
+    name: str
+    preprocessing: dict[str, Any]
 
-        self.name = name
-        self.preprocessing = preprocessing
-        self.config = dataclasses.replace(_config(name), **preprocessing)
-        self.transform = timm.data.create_transform(**preprocessing, normalize=False)
-        self.network: nn.Module | None = None
-
-    def __call__(self) -> nn.Module:
-        if self.network is None:
-            self.network = _pretrained(self.name, self.config)
-        return self.network
-
-    def read(self, source: _pixels.Source) -> Tensor:
-        """A file or PIL image, resized and cropped as the model was for its evaluation: uint8 (3, height, width)."""
-        from torchvision.transforms.functional import center_crop
-
-        image = _pixels.on_white(_pixels.load(source))
-        longest = _MAX_ASPECT * min(image.size)
-        if max(image.size) > longest:
-            image = center_crop(image, [min(image.height, longest), min(image.width, longest)])
-        return self.transform(image)
+    @cached_property
+    def network(self) -> nn.Module:
+        """The model without its classifier. The first use downloads its weights, if they are not on disk."""
+        return _pretrained(self.name, dataclasses.replace(_config(self.name), **self.preprocessing))
 
     def backbone(self, title: str) -> Backbone:
-        """With the name that a report is to call it by."""
-        size = self.preprocessing["input_size"][-1]
+        """`title` is what a report calls it."""
+        _, height, width = self.preprocessing["input_size"]
         key = f"{self.name} {sorted(self.preprocessing.items())}"
-        return Backbone(f"{title} at {size} pixels", key, size, self)
+        return Backbone(f"{title} at {width} pixels", key, width, lambda: self.network, height)
 
 
 def from_timm(name: str = DEFAULT, size: int | None = None) -> Backbone:
-    """A pretrained model of timm's, at its own input size unless told. Its weights come from the Hugging Face hub."""
-    return _find(name, size).backbone(name.removeprefix("timm/"))
+    """A pretrained timm model, at its own input size unless `size` is given."""
+    return find(name, size).backbone(name.removeprefix("timm/"))
 
 
-def _find(name: str, size: int | None = None) -> _Timm:
+def find(name: str, size: int | None = None) -> TimmModel:
+    """The model with this name in timm or on the Hugging Face hub. It downloads nothing."""
     import timm
 
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
@@ -91,11 +78,11 @@ def _find(name: str, size: int | None = None) -> _Timm:
     if size is not None and not config.fixed_input_size:
         preprocessing["input_size"] = (3, size, size)
     architecture = name.split(".")[0]
-    return _Timm(f"{architecture}.{config.tag}" if config.tag else architecture, preprocessing)
+    return TimmModel(f"{architecture}.{config.tag}" if config.tag else architecture, preprocessing)
 
 
 def _config(name: str) -> Any:
-    """timm's description of a pretrained model, or a message."""
+    """timm's description of a pretrained model. An unknown name raises a ValueError that suggests a known one."""
     import timm
 
     known = timm.list_pretrained()
@@ -112,7 +99,7 @@ def _config(name: str) -> Any:
 
 
 def from_module(name: str, network: nn.Module, size: int = 32) -> Backbone:
-    """A network that is at hand."""
+    """A network of your own."""
     return Backbone(name, sources.fingerprint(str(size), *network.state_dict().values()), size, lambda: network)
 
 
@@ -121,18 +108,12 @@ def extract(
     images: Tensor | Sequence[Path],
     device: torch.device | str = "cpu",
     progress: Progress = lambda items, label: items,
-    whole_square: bool = False,
 ) -> Tensor:
     """Features (image, feature) of files, or of uint8 images (image, 3, height, width). Cached by their content.
 
-    Files get a timm model's own resizing and cropping, or with `whole_square` keep all of their middle square.
-    Tensors are taken as cropped already, and are scaled whole.
+    A file is cropped to its middle square. A tensor is scaled whole.
     """
-    timm_model = backbone.load if isinstance(backbone.load, _Timm) and not whole_square else None
-    shape = timm_model.preprocessing["input_size"][1:] if timm_model else (backbone.size, backbone.size)
-
-    def read(path: Path) -> Tensor:
-        return timm_model.read(path) if timm_model else user_images.read_photo(path, backbone.size)
+    shape = backbone.height or backbone.size, backbone.size
 
     @torch.no_grad()
     def compute() -> Tensor:
@@ -140,9 +121,9 @@ def extract(
         for start in progress(range(0, len(images), _BATCH_SIZE), "features"):
             batch = images[start : start + _BATCH_SIZE]
             if not isinstance(batch, Tensor):
-                batch = torch.stack([read(path) for path in batch])
+                batch = torch.stack([user_images.read_photo(path, backbone.size) for path in batch])
             batch = batch.to(device) / 255
-            if batch.shape[2:] != tuple(shape):
+            if batch.shape[2:] != shape:
                 batch = F.interpolate(batch, shape, mode="bicubic")
             found.append(network(batch.contiguous(memory_format=torch.channels_last)).cpu())
         return torch.cat(found)
@@ -151,8 +132,9 @@ def extract(
         key = sources.fingerprint(backbone.key, images)
     else:
         contents = (sources.fingerprint(path.read_bytes()) for path in images)
-        key = sources.fingerprint(backbone.key, _READER, "timm" if timm_model else "square", *contents)
-    return sources.cached(f"features-{key}", compute)
+        key = sources.fingerprint(backbone.key, _READER, "square", *contents)
+    kind = torch.device(device).type  # so that choosing the CPU does not bring back what a GPU computed
+    return sources.cached(f"features-{key}" if kind == "cpu" else f"features-{key}-{kind}", compute)
 
 
 def _pretrained(name: str, config: Any) -> nn.Module:
@@ -180,15 +162,32 @@ def _weights_file(repository: str) -> str:
         with suppress(OSError):
             return hub.hf_hub_download(repository, _WEIGHTS_FILE, cache_dir=cache_dir, local_files_only=True)
 
-    missing = f"{repository} is not in the hub's cache, and could not be downloaded"
+    missing = f"The backbone {repository} is not on disk, and cannot be downloaded"
     if sources.offline():
-        raise sources.DataUnavailable(f"{missing}. Run once while online, without FSLKIT_OFFLINE.")
-    try:
-        url = hub.hf_hub_url(repository, _WEIGHTS_FILE)
-        _downloads.announce(f"the backbone {repository}", url, hub.get_hf_file_metadata(url).size)
+        raise sources.NoNetwork(f"{missing}. Run once while online, without FSLKIT_OFFLINE.")
+    url = hub.hf_hub_url(repository, _WEIGHTS_FILE)
+
+    def download() -> str:
         return hub.hf_hub_download(repository, _WEIGHTS_FILE, cache_dir=folder, tqdm_class=_downloads.ProgressBar)
-    except Exception as error:  # the hub's client passes on the errors of whichever HTTP library it uses
-        reason = getattr(error, "strerror", None) or type(error).__name__
+
+    try:
+        _downloads.announce(f"the backbone {repository}", url, _size_on_hub(url))
+        return _downloads.with_retries(download)
+    except sources.DataUnavailable as error:
+        raise type(error)(f"{missing}: {error}. Try again.") from error
+    except OSError as error:
         raise sources.DataUnavailable(
-            f"{missing} ({reason}). Run once while online, with room to write in {folder}; FSLKIT_CACHE moves it."
+            f"{missing} into {folder}: {error.strerror}. FSLKIT_CACHE chooses another folder."
         ) from error
+
+
+def _size_on_hub(url: str) -> int | None:
+    """In bytes, or None if the hub does not say. With no network it raises, to spare the download's retries."""
+    import huggingface_hub as hub
+
+    try:
+        return hub.get_hf_file_metadata(url).size
+    except Exception as error:
+        if isinstance(failure := _downloads.explained(error), sources.NoNetwork):
+            raise failure from error
+        return None

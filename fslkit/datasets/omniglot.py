@@ -36,8 +36,9 @@ class Splits(NamedTuple):
 def load_characters(dataset: str = "auto", n_needed: int = 2) -> Classes:
     """Drawings as float (character, 20, 1, 28, 28), with ink 0 and paper 1. Names are "alphabet/character".
 
-    `dataset` is "omniglot", "glyphs" for the embedded stand-in, or "auto" for the first that can be had. Anything else
-    is a user's folder per class, whose classes need `n_needed` drawings each, and are cut to the size of the smallest.
+    `dataset` is "omniglot", or "glyphs" for characters generated from fonts. "auto" uses Omniglot, or the glyphs if
+    there is no network to download it. Any other value names a folder that holds a folder for each class. Each class
+    needs `n_needed` drawings, and all are cut to the size of the smallest.
     """
     if dataset == "auto":
         return sources.real_or_stand_in(_load_omniglot, glyphs.load_glyphs)
@@ -104,11 +105,11 @@ def load_one_shot_runs() -> Episodes:
 
 
 def split_characters(characters: Classes, split: str = "study") -> Splits:
-    """Divide the characters in one of three fixed ways. The stand-in is divided in the same proportions.
+    """Divide the characters in one of three fixed ways. The glyphs are divided in the same proportions.
 
-    study      in sorted order, background alphabets first: 1,100 train, 100 validate, 423 test
-    paper      the same counts after one fixed shuffle, so that every alphabet is on all sides
-    alphabets  the background alphabets train (827) and validate (137); the evaluation alphabets test (659)
+    study      in sorted order, background alphabets first: 1,100 for training, 100 for validation, 423 for testing
+    paper      the same counts after one fixed shuffle, so that the three sets share alphabets
+    alphabets  background alphabets for training (827) and validation (137), evaluation alphabets for testing (659)
     """
     n = len(characters)
     order = sources.fixed_shuffle(characters.names) if split == "paper" else torch.arange(n)
@@ -122,9 +123,9 @@ def split_characters(characters: Classes, split: str = "study") -> Splits:
 
 
 def split_own(classes: Classes, n_way: int) -> Splits:
-    """After one fixed shuffle, a tenth of a user's classes validate and a fifth test, but at least `n_way` each.
+    """Shuffle a user's classes. A tenth are for validation and a fifth for testing, but at least `n_way` each.
 
-    Photographs that came in folders such as train/, val/ and test/ stay divided so.
+    Photographs that came in folders such as train/, val/ and test/ keep that division.
     """
     if given := photos.given_splits(classes):
         return Splits(*given)

@@ -2,10 +2,8 @@
 
 import hashlib
 import os
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,11 +13,14 @@ from torch import Tensor
 from fslkit import _files
 
 T = TypeVar("T")
-TIMEOUT_SECONDS = 30
 
 
 class DataUnavailable(OSError):
     """The data is not on disk and could not be downloaded."""
+
+
+class NoNetwork(DataUnavailable):
+    """FSLKIT_OFFLINE is set, or no connection could be made. Only this failure allows a stand-in for the data."""
 
 
 def offline() -> bool:
@@ -28,7 +29,7 @@ def offline() -> bool:
 
 
 def given_folder() -> Path | None:
-    """The folder that FSLKIT_DATA names. A relative one counts from here, or else from the checkout."""
+    """The folder that FSLKIT_DATA names. A relative path starts at the working folder, or else at the checkout."""
     name = os.environ.get("FSLKIT_DATA")
     if not name:
         return None
@@ -43,38 +44,36 @@ def find(*names: str) -> Path | None:
     """The first of these relative paths that exists in FSLKIT_DATA, or else in the kit's cache folder."""
     roots = [root for root in (given_folder(), _files.cache_folder()) if root]
     candidates = (root / name for root in roots for name in names)
-    return next(filter(os.path.exists, candidates), None)  # unlike Path.exists, it passes over a forbidden folder
+    return next(filter(os.path.exists, candidates), None)  # unlike Path.exists, it skips a folder that it may not read
 
 
 def download(name: str, fetch: Callable[[Path], object], remedy: str) -> Path:
     """Have `fetch` fill a scratch path, which becomes `name` in the kit's cache folder only if it succeeds."""
     if offline():
-        raise DataUnavailable(f"{name} is not on disk, and FSLKIT_OFFLINE forbids downloading it. {remedy}")
+        raise NoNetwork(f"{name} is not on disk, and FSLKIT_OFFLINE forbids downloading it. {remedy}")
     target = _files.cache_folder() / name
-    previous_timeout = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT_SECONDS)  # by default a stalled server is waited on for ever
     try:
         with _files.atomic(target) as draft:
             fetch(draft)
-    except _files._CannotWrite as error:
-        raise DataUnavailable(f"{name} is not on disk, and cannot be downloaded. {error}") from error
-    except (OSError, RuntimeError, HTTPException) as error:
-        if not target.exists():  # it does when a run beside this one finished the same download first
-            raise DataUnavailable(
-                f"Downloading {name} failed ({error}), and nothing was kept. Try again when online. {remedy}"
-            ) from error
-    finally:
-        socket.setdefaulttimeout(previous_timeout)
+    except DataUnavailable as error:
+        raise type(error)(f"Downloading {name} failed, and nothing was kept: {error}. Try again. {remedy}") from error
+    except OSError as error:
+        if not target.exists():  # it does if another run finished the same download first
+            raise DataUnavailable(f"{name} is not on disk, and cannot be downloaded. {error}") from error
     return target
 
 
 def real_or_stand_in(real: Callable[[], T], stand_in: Callable[[], T]) -> T:
-    """The meaning of dataset="auto": the real data if it can be had, or else a stand-in, announced."""
+    """What dataset="auto" does: it takes the real data, or generated data if there is no network to fetch it."""
     try:
         return real()
-    except DataUnavailable as error:
-        print(f"{error}\nUSING A STAND-IN: this run's figures cannot be compared with published ones.")
+    except NoNetwork as error:
+        print(
+            f"{error}\nUSING A STAND-IN: the data is generated, so the results cannot be compared with published ones."
+        )
         return stand_in()
+    except DataUnavailable as error:
+        raise DataUnavailable(f"{error} To use generated data instead, set FSLKIT_OFFLINE=1.") from error
 
 
 def fingerprint(*parts: Tensor | bytes | str) -> str:
@@ -97,7 +96,7 @@ def fixed_shuffle(names: Sequence[str]) -> Tensor:
 def cached(name: str, compute: Callable[[], Tensor]) -> Tensor:
     """Compute a tensor once. `name` must hold a fingerprint of everything that the tensor depends on.
 
-    A cache that cannot be written costs only time, so it draws a notice and no error.
+    If the cache cannot be written, it says so and goes on.
     """
     path = _files.cache_folder() / "cache" / f"{name}.pt"
     with suppress(*_files.UNREADABLE):

@@ -1,7 +1,8 @@
 """Read images as people have them: any size, mode or orientation, in a folder per class or on their own."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -9,23 +10,23 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from fslkit.datasets import _ink, _pixels
+from fslkit.datasets import ink, pixels
 from fslkit.datasets.images import Classes
 
-MAX_PIXELS, FORMATS = _pixels.MAX_PIXELS, _pixels.FORMATS
 SUFFIXES = """.jpg .jpeg .jpe .jfif .mpo .png .apng .bmp .gif .tif .tiff .webp .heic .heif .hif .avif .pbm .pgm .ppm
-    .pnm .jp2 .j2k .svg""".split()  # the last: to say that it cannot be read
+    .pnm .jp2 .j2k .svg""".split()  # SVG is listed so that it gets an error, and is not skipped
 SHEET = ".sheet.png"  # how the names of the kit's own contact sheets end
-WORKING_SIZE = 1024
+WORKING_SIZE = 1024  # pixels; a larger image is first scaled down to this
 
+_N_SAMPLED = 25  # the images that decide whether a set holds photographs
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
 
 def find_images(paths: Iterable[Path | str]) -> list[Path]:
     """These files, and the images at any depth in these folders, each once.
 
-    In a folder, the name tells an image. A shell's * brings stray files along, so of several files given, those are
-    passed over that are images neither by name nor by content.
+    In a folder, an image is known by its extension. A shell's * also matches other files, so when several files are
+    given, one is skipped if neither its extension nor its content is that of an image.
     """
     found, given = [], [Path(path).expanduser() for path in paths]
     for path in given:
@@ -58,12 +59,12 @@ def find_classes(folder: Path | str) -> dict[str, list[Path]]:
 
 
 def load_drawings(folder: Path | str, n_needed: int = 2) -> Classes:
-    """A folder per class as `read_drawing` reads it, with every class cut to the size of the smallest."""
+    """The drawings in a folder per class, with every class cut to the size of the smallest."""
     classes = _equally_many(find_classes(folder), Path(folder), n_needed)
-    inks = [[_read_ink(path) for path in paths] for paths in classes.values()]
-    if np.mean([[ink.is_photograph for ink in row] for row in inks]) > 0.5:
+    inks = [[read_ink(path) for path in paths] for paths in classes.values()]
+    if np.mean([[each.is_photograph for each in row] for row in inks]) > 0.5:
         print(f"Note: most images in {folder} look like photographs, and are read as drawings. Set colour=True.")
-    examples = torch.stack([torch.stack([ink.drawing for ink in row]) for row in inks])
+    examples = torch.stack([torch.stack([each.drawing for each in row]) for row in inks])
     return Classes(examples, tuple(classes), f"the drawings in {Path(folder).expanduser().resolve().name}")
 
 
@@ -81,41 +82,39 @@ def _equally_many(classes: dict[str, list[Path]], folder: Path, n_needed: int) -
     return {name: paths[:size] for name, paths in classes.items()}
 
 
-def read_photo(path: _pixels.Source, size: int) -> Tensor:
+def read_photo(path: pixels.Source, size: int) -> Tensor:
     """The middle square of a file or PIL image, on white where it is transparent, as uint8 (3, size, size)."""
-    square = ImageOps.fit(_pixels.on_white(_open(path)), (size, size), Image.Resampling.BICUBIC)
+    square = ImageOps.fit(pixels.on_white(_open(path)), (size, size), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(square)).permute(2, 0, 1)
 
 
-def read_drawing(path: _pixels.Source) -> Tensor:
-    """A drawing in Omniglot's form, whatever its colours, margins and light: (1, 28, 28), with ink 0 and paper 1."""
-    return _read_ink(path).drawing
+def read_ink(source: pixels.Source) -> ink.Ink:
+    """A file or PIL image as a drawing in Omniglot's form, whatever its colours, margins and light."""
+    return ink.find_ink(_open(source), pixels.name_of(source))
 
 
-def _read_ink(source: _pixels.Source) -> _ink.Ink:
-    return _ink.find_ink(_open(source), _pixels.name_of(source))
+def look_like_photographs(images: Sequence[pixels.Source]) -> bool:
+    """Whether most of these files or PIL images are photographs and not drawings, judged on an even sample."""
+    votes = []
+    for row in np.linspace(0, len(images) - 1, min(len(images), _N_SAMPLED)).round().astype(int):
+        with suppress(ValueError, OSError):  # an image that cannot be read has no vote
+            votes.append(read_ink(images[row]).is_photograph)
+    return 2 * sum(votes) > len(votes)
 
 
-def _open(source: _pixels.Source) -> Image.Image:
+def _open(source: pixels.Source) -> Image.Image:
     """Upright 8-bit RGB or RGBA, of at most the working size."""
-    image = _pixels.load(source)
+    image = pixels.load(source)
     image.thumbnail((WORKING_SIZE, WORKING_SIZE), Image.Resampling.BOX)
     return image
 
 
-def _passed_over(paths: Iterable[Path | str], used: Iterable[Path]) -> list[Path]:
-    """The files among these paths, or in sight in these folders, that are not used."""
-    files: list[Path] = []
-    for path in (Path(path).expanduser() for path in paths):
-        files += filter(_is_users_own, _files_in(path)) if path.is_dir() else [path]
-    return sorted(set(files) - set(used))
-
-
 def _images_in(folder: Path) -> list[Path]:
-    return list(filter(_is_image, _files_in(folder)))
+    return list(filter(_is_image, files_in(folder)))
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
+    """The files at any depth, sorted, without hidden files, system files and the kit's contact sheets."""
     found: list[Path] = []
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -124,7 +123,7 @@ def _files_in(folder: Path) -> list[Path]:
             name for name in sorted(folders) if _visible(name) and Path(parent, name).resolve() not in visited
         ]
         found += (Path(parent, name) for name in names)
-    return sorted(found)
+    return sorted(filter(_is_users_own, found))
 
 
 def _is_image(path: Path) -> bool:
@@ -132,7 +131,7 @@ def _is_image(path: Path) -> bool:
 
 
 def _hides_an_image(path: Path) -> bool:
-    return not path.name.endswith(SHEET) and _pixels.is_image(path)
+    return not path.name.endswith(SHEET) and pixels.is_image(path)
 
 
 def _is_users_own(path: Path) -> bool:

@@ -4,8 +4,9 @@
 2. The directions in which the examples of a class differ are shrunk, as in linear discriminant analysis.
 3. Ridge regression maps each class's mean to its one-hot label.
 
-The mean of n unit vectors is longer than that of many, by its noise, spread / n. Left alone, that draws every query
-to the largest class. So each mean is charged the noise that it would have at the size of the smallest class.
+Noise adds spread / n to the squared length of a mean of n unit vectors. The ridge regression reads a longer mean as
+a narrower class, and would give most queries to the class with the most examples. So the diagonal of the Gram matrix
+is raised, until every mean has the noise that it would have in the smallest class.
 """
 
 from typing import NamedTuple
@@ -20,11 +21,11 @@ _ROUNDING = 1e-9  # a scatter below this is rounding error
 
 
 class Settings(NamedTuple):
-    """What differs between kinds of features."""
+    """The constants that depend on the network that made the features."""
 
     power: float
     ridge: float  # when it is large, a score is the mean cosine with a class's examples
-    temperature: float  # of the scores, before any example has been held out
+    temperature: float  # the factor from scores to logits, until held-out examples correct it
 
 
 class Discriminant(NamedTuple):

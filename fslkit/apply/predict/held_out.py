@@ -1,4 +1,7 @@
-"""What the examples say of a classifier, when each is scored by a fit that has not seen it."""
+"""Calibrate a classifier on its own examples. Each is held out in turn, and scored by a fit to the others.
+
+The temperature is the factor from scores to logits. An image whose likeness is below the threshold may be rejected.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,16 +11,16 @@ import torch.nn.functional as F
 from scipy import stats
 from torch import Tensor
 
-from fslkit.apply.predict import discriminant as _discriminant
+from fslkit.apply.predict import discriminant
 from fslkit.apply.predict.discriminant import Discriminant, Settings
 
 MAX_SINGLY = 200  # more examples than this are held out in folds
 N_FOLDS = 10
 REJECTED_SHARE = 0.09  # of the images that do belong to a class
 
-_N_CUTS = 10
+_N_CUTS = 10  # the ways in which large classes are cut to the size of the smallest
 _PRIOR_SPREAD = 0.4  # of the logarithm of the temperature
-_LABEL_NOISE = 0.01  # the share of examples taken to be mislabelled, so that one such cannot set the temperature
+_LABEL_NOISE = 0.01  # the share of examples taken to be mislabelled, so that a single one cannot set the temperature
 
 
 class Calibrated(NamedTuple):
@@ -44,11 +47,11 @@ def fit(features: Tensor, labels: Tensor, settings: Settings) -> Calibrated:
     temperature = _temperature(scores, labels[rows], settings.temperature)
     threshold = _threshold(likeness)
 
-    # The held-out examples speak mostly for the large classes, and a small class is matched less closely.
+    # Most held-out examples come from the large classes. A small class matches its own images less closely.
     if counts.max() >= 2 * counts.min():
         threshold = min(threshold, _threshold(_likeness_if_small(features, labels, settings)))
-    discriminant = _discriminant.fit(features, labels, settings)
-    return Calibrated(discriminant, temperature, threshold, rows, (temperature * scores).softmax(1))
+    fitted = discriminant.fit(features, labels, settings)
+    return Calibrated(fitted, temperature, threshold, rows, (temperature * scores).softmax(1))
 
 
 def _score_held_out(features: Tensor, labels: Tensor, rows: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -59,20 +62,20 @@ def _score_held_out(features: Tensor, labels: Tensor, rows: Tensor, settings: Se
     by_class = rows[labels[rows].argsort(stable=True)]  # dealt out in turn, so that no fold takes a whole class
     for fold in range(n_folds):
         out = torch.isin(torch.arange(len(labels)), by_class[fold::n_folds])
-        others = _discriminant.fit(features[~out], labels[~out], settings)
+        others = discriminant.fit(features[~out], labels[~out], settings)
         embedded = others.embed(features[out])
         scores[out], likeness[out] = others.scores(embedded), others.likeness(embedded)
     return scores[rows], likeness[rows]
 
 
 def _likeness_if_small(features: Tensor, labels: Tensor, settings: Settings) -> Tensor:
-    """The likeness (row,) of the examples left over when every class is cut to the smallest, by several cuts."""
+    """The likeness (row,) of the examples left over when every class is cut to the size of the smallest."""
     counts = labels.bincount()
     place_in_class = F.one_hot(labels).cumsum(0)[range(len(labels)), labels] - 1
     found = []
     for cut in range(min(_N_CUTS, int(counts.max() // counts.min()))):
         kept = (place_in_class - cut * counts.min()) % counts[labels] < counts.min()
-        small = _discriminant.fit(features[kept], labels[kept], settings)
+        small = discriminant.fit(features[kept], labels[kept], settings)
         found.append(small.likeness(small.embed(features[~kept])))
     return torch.cat(found)
 
@@ -87,7 +90,7 @@ def _temperature(scores: Tensor, labels: Tensor, prior: float) -> float:
 
 
 def _evidence(labels: Tensor, n_classes: int) -> Tensor:
-    """Weights (row,) under which no class counts for more than the median class: each may be asked about alike."""
+    """Weights (row,) under which no class counts for more than the median one. New images may be of any class."""
     counts = labels.bincount(minlength=n_classes).clamp_min(1).double()
     return (counts.quantile(0.5) / counts).clamp_max(1)[labels]
 

@@ -10,17 +10,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fslkit.apply.predict import encoders as _encoders
-from fslkit.apply.predict import held_out as _held_out
-from fslkit.apply.predict import inputs as _image_inputs
-from fslkit.apply.predict import trust as _trust
+from fslkit import _files
+from fslkit.apply.predict import encoders, held_out, inputs, summary
 from fslkit.apply.predict.discriminant import Discriminant
 from fslkit.apply.predict.encoders import Encoder, Seen
+from fslkit.apply.predict.held_out import Calibrated
 from fslkit.apply.predict.inputs import Examples, Images, warn
-from fslkit.datasets._pixels import Source
-from fslkit.runs import storage
+from fslkit.datasets.pixels import Source
+from fslkit.runs import machine, storage
 from fslkit.runs.checkpoints import progress
 
+COMMAND = "predict"  # the owner of the files that it writes
 _FORMAT = 1
 _CHUNK = 200  # images that are read, and cached, together
 _FEW_TO_REJECT = 5  # examples in a class
@@ -31,46 +31,54 @@ class ImageClassifier:
     """Make one with `ImageClassifier.fit` or `ImageClassifier.load`. `classes` holds the names of its classes."""
 
     classes: list[str]
-    _files: list[str] = field(repr=False)  # of the examples
+    _names: list[str] = field(repr=False)  # the examples' paths, from the folder that holds them all
     _labels: Tensor = field(repr=False)  # (example,)
     _encoder: Encoder = field(repr=False)
-    _head: _held_out.Calibrated = field(repr=False)
+    _head: Calibrated = field(repr=False)
     _thumbnails: dict[int, Tensor] = field(repr=False)  # of those examples that the contact sheet shows
 
     @classmethod
-    def fit(cls, support: Examples, backbone: str | None = None, weights: Path | str | None = None) -> Self:
+    def fit(
+        cls, support: Examples, backbone: str | None = None, weights: Path | str | None = None, *, device: str = "auto"
+    ) -> Self:
         """Learn the classes from their examples.
 
         support   a folder that holds a folder for each class, or a dictionary from names to paths or PIL images
-        backbone  for photographs, the name of a timm model; None takes a MAML model for drawings and symbols
-        weights   that MAML model, from a run of `maml_omniglot`; None takes the shipped `alphabets` model
+        backbone  the name of a timm model, for photographs
+        weights   a MAML model from a run of `maml_omniglot`, for drawings
+        device    where a backbone runs: auto, cpu, cuda or mps
+
+        With neither `backbone` nor `weights`, photographs get a default backbone and drawings the shipped model.
         """
-        return cls._fit(_encoders.choose(backbone, weights), _image_inputs.gather_examples(support))
+        return cls._fit(inputs.gather_examples(support), backbone, weights, device)
 
     @classmethod
-    def _fit(cls, encoder: Encoder, classes: dict[str, list[Source]]) -> Self:
+    def _fit(
+        cls, classes: dict[str, list[Source]], backbone: str | None, weights: Path | str | None, device: str
+    ) -> Self:
         examples = [image for images in classes.values() for image in images]
+        encoder = encoders.choose(backbone, weights, examples, machine.choose_device(device))
         labels = torch.tensor([label for label, images in enumerate(classes.values()) for _ in images])
 
         failures: dict[int, str] = {}
         chunks = _read(encoder, examples, failures, "examples")
-        if isinstance(encoder, _encoders.Drawings) and (drawings := list(chunks)):
+        if isinstance(encoder, encoders.Drawings) and (drawings := list(chunks)):
             encoder.adapt(torch.cat(drawings))
             chunks = iter(drawings)
         features = [encoder.features(pixels) for pixels in chunks if not failures]
         if failures:
             raise ValueError(_listed(failures, "examples"))
-        head = _held_out.fit(torch.cat(features), labels, encoder.settings)
+        head = held_out.fit(torch.cat(features), labels, encoder.settings)
 
-        files = [name for images in classes.values() for name in _image_inputs.names_of(images)]
-        classifier = cls(list(classes), files, labels, encoder, head, {})
-        for row in [*classifier._shown_examples(), *_trust.suspects(classifier.held_out()).index[: _trust.N_SHOWN]]:
+        names = [name for images in classes.values() for name in inputs.names_of(images)]
+        classifier = cls(list(classes), inputs.from_common_folder(names)[1], labels, encoder, head, {})
+        for row in [*classifier._shown_examples(), *summary.suspects(classifier.held_out()).index[: summary.N_SHOWN]]:
             classifier._thumbnails[int(row)] = encoder.thumbnail(examples[row])
         return classifier
 
     def _shown_examples(self) -> list[int]:
-        """The row of each class's first example, passing over those that look mislabelled."""
-        suspects = set(_trust.suspects(self.held_out()).index)
+        """The row of each class's first example, skipping those that look mislabelled."""
+        suspects = set(summary.suspects(self.held_out()).index)
         rows = sorted(range(len(self._labels)), key=lambda row: row in suspects)
         labels = self._labels[rows].tolist()
         return [rows[labels.index(label)] for label in range(len(self.classes))]
@@ -78,19 +86,20 @@ class ImageClassifier:
     def predict(self, images: Images, reject: bool = False) -> pd.DataFrame:
         """A row with `file`, `label` and `probability` for each of these files or PIL images, or in these folders.
 
-        With `reject`, an image like none of the classes gets no label. One that cannot be read draws a warning, and
-        gets neither a label nor a probability.
+        With `reject`, an image like none of the classes gets no label. One that cannot be read gets a warning, and
+        neither a label nor a probability.
         """
-        return self._predict(_image_inputs.gather_images(images), reject)
+        return self._predict(inputs.gather_images(images), reject)
 
     def _predict(self, images: Sequence[Source], reject: bool) -> pd.DataFrame:
         if reject:
             counts = self._labels.bincount().tolist()
-            _check_enough_to_reject(counts)
+            check_enough_to_reject(counts)
             if min(counts) < _FEW_TO_REJECT:
+                smallest = self.classes[counts.index(min(counts))]
                 warn(
-                    f"--reject lets more foreign images through, since {self.classes[counts.index(min(counts))]!r} has "
-                    f"few examples ({min(counts)}), and must not lose its own. Give each class about ten examples."
+                    f"--reject will miss many images of other classes, because {smallest!r} "
+                    f"has few examples ({min(counts)}). Give each class about ten."
                 )
 
         failures: dict[int, str] = {}
@@ -104,7 +113,7 @@ class ImageClassifier:
             warn(_listed(failures, "images"))
 
         in_order = iter(answers)
-        names = _image_inputs.names_of(images)
+        names = inputs.names_of(images)
         rows = [(name, *((None, math.nan) if row in failures else next(in_order))) for row, name in enumerate(names)]
         return pd.DataFrame(rows, columns=["file", "label", "probability"])
 
@@ -116,7 +125,7 @@ class ImageClassifier:
         rows = self._head.rows.tolist()
         chances, codes = self._head.held_out.max(1)
         columns = {
-            "file": [self._files[row] for row in rows],
+            "file": [self._names[row] for row in rows],
             "label": [self.classes[label] for label in self._labels[rows].tolist()],
             "answer": [self.classes[code] for code in codes.tolist()],
             "probability": chances.numpy().round(4),
@@ -125,49 +134,43 @@ class ImageClassifier:
 
     def summary(self) -> str:
         """The leave-one-out accuracy, the pairs that get confused, and the examples that look mislabelled."""
-        return "\n".join(_trust.describe(self.held_out(), self.classes))
+        return "\n".join(summary.describe(self.held_out(), self.classes))
 
     def save(self, path: Path | str) -> None:
-        """Write all that `predict` needs but a backbone's weights, as tensors and plain data."""
-        _check_free(Path(path).expanduser())
+        """Write all that `predict` needs, except a backbone's weights. It replaces no file but its own earlier one."""
+        path = Path(path).expanduser()
         head = self._head._asdict() | {"discriminant": self._head.discriminant._asdict()}
-        examples = {"files": self._files, "labels": self._labels, "thumbnails": self._thumbnails}
+        examples = {"files": self._names, "labels": self._labels, "thumbnails": self._thumbnails}
         content = {"format": _FORMAT, "classes": self.classes, "head": head, "examples": examples}
-        storage.save(Path(path).expanduser(), content | self._encoder.stored())
+        with _files.claim_outputs(COMMAND, path):
+            storage.save(path, content | self._encoder.stored())
 
     @classmethod
-    def load(cls, path: Path | str) -> Self:
+    def load(cls, path: Path | str, *, device: str = "auto") -> Self:
         """Read what `save` wrote. It runs no code from the file."""
-        if not Path(path).expanduser().is_file():
+        path, chosen_device = Path(path).expanduser(), machine.choose_device(device)
+        if not path.is_file():
             raise FileNotFoundError(f"There is no file {path}. Give one that --save wrote.")
         try:
-            stored = storage.load(Path(path).expanduser())
+            stored = storage.load(path)
         except storage.Damaged as error:
             raise ValueError(f"{error} Give a file that --save wrote.") from error
         if "classes" not in stored:
-            raise ValueError(f"{path} is no classifier from --save. Give a MAML model as --weights, with --support.")
+            raise ValueError(f"{path} is not a classifier from --save. Give a MAML model as --weights, with --support.")
         if stored["format"] != _FORMAT:
             raise ValueError(f"{path} has format {stored['format']}, and this fslkit reads {_FORMAT}. Upgrade fslkit.")
         try:
             discriminant = Discriminant(**stored["head"]["discriminant"])
-            head = _held_out.Calibrated(**stored["head"] | {"discriminant": discriminant})
-            examples, encoder = stored["examples"], _encoders.restore(stored)
-            return cls(stored["classes"], examples["files"], examples["labels"], encoder, head, examples["thumbnails"])
+            head = Calibrated(**stored["head"] | {"discriminant": discriminant})
+            examples, encoder = stored["examples"], encoders.restore(stored, chosen_device)
+            _, names = inputs.from_common_folder(examples["files"])  # version 0.1 stored them as they were typed
+            return cls(stored["classes"], names, examples["labels"], encoder, head, examples["thumbnails"])
         except (LookupError, TypeError, RuntimeError) as error:
             raise ValueError(f"{path} is damaged. Make it again with --save.") from error
 
 
-def _check_free(path: Path) -> None:
-    """Only an earlier classifier is replaced: `--save *.jpg`, with the name forgotten, must not cost a photograph."""
-    try:
-        is_free = not path.exists() or "classes" in storage.load(path)
-    except (ValueError, OSError):
-        is_free = False
-    if not is_free:
-        raise ValueError(f"{path} exists, and is no saved classifier. Save under another name, such as mine.pt.")
-
-
-def _check_enough_to_reject(counts: Sequence[int]) -> None:
+def check_enough_to_reject(counts: Sequence[int]) -> None:
+    """`counts` holds the number of examples of each class."""
     if max(counts) < 2:
         raise ValueError("--reject learns how alike a class's images are, so it needs more than one example a class.")
 
@@ -180,18 +183,17 @@ def _read(encoder: Encoder, images: Sequence[Source], failures: dict[int, str], 
         try:
             chunk.append(encoder.read(image))
         except ValueError as error:
-            failures[row] = str(error) if isinstance(image, Path) else f"Number {row}, from 0: {error}"
+            failures[row] = str(error) if isinstance(image, Path) else f"Image {row}, counting from 0: {error}"
         except OSError as error:
             failures[row] = f"{image} cannot be opened: {error.strerror}."
         if chunk and (len(chunk) == _CHUNK or row == len(images) - 1):
-            n_photographs += sum(seen.needs_backbone for seen in chunk)
+            n_photographs += sum(seen.misread for seen in chunk)
             yield torch.stack([seen.pixels for seen in chunk])
             chunk = []
     if 2 * n_photographs > len(images) - len(failures):
         warn(
-            f"{n_photographs:,} of the {len(images):,} {what} do not look like drawings, so the labels may be poor. "
-            "For photographs, give --support with --backbone facebook/dinov2-small, or the faster "
-            "mobilenetv3_large_100.ra_in1k."
+            f"{n_photographs:,} of the {len(images):,} {what} look like photographs, but this classifier is for "
+            "drawings. For photographs, give photographs as --support, and leave out --weights and --model."
         )
 
 

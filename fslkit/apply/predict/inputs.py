@@ -9,10 +9,10 @@ from pathlib import Path
 from PIL import Image
 
 from fslkit.datasets import user_images
-from fslkit.datasets._pixels import Source
+from fslkit.datasets.pixels import Source
 
 MAX_EXAMPLES, MAX_IMAGES = 5_000, 200_000
-_N_NAMED = 10  # of the files that are passed over
+_N_NAMED = 10  # skipped files that a warning lists
 
 Images = Iterable[Path | str | Image.Image] | Path | str | Image.Image
 Examples = Path | str | Mapping[str, Images]
@@ -36,9 +36,8 @@ def gather_examples(support: Examples) -> dict[str, list[Source]]:
             raise ValueError(f"Give two or more classes, each with an example. The numbers of examples are {counts}.")
     else:
         found = user_images.find_classes(support)
-        _tell_passed_over(
-            [support], [path for paths in found.values() for path in paths], "they are not images in a class folder"
-        )
+        used = [path for paths in found.values() for path in paths]
+        _warn_of_skipped([support], used, "they are not images in a class folder")
         classes = {name: list(paths) for name, paths in found.items()}
     _check([image for images in classes.values() for image in images], MAX_EXAMPLES, "examples")
     return classes
@@ -51,8 +50,8 @@ def gather_images(images: Images) -> list[Source]:
     return found
 
 
-def tell_if_all_are_examples(images: Sequence[Source], classes: Mapping[str, Sequence[Source]]) -> None:
-    """A folder of unsorted images beside the class folders is taken for one more class."""
+def warn_if_all_are_examples(images: Sequence[Source], classes: Mapping[str, Sequence[Source]]) -> None:
+    """Catch a folder of unsorted images that lies beside the class folders, and so counts as one more class."""
 
     def files(sources: Sequence[Source]) -> set[Path]:
         return {source.resolve() for source in sources if isinstance(source, Path)}
@@ -64,9 +63,21 @@ def tell_if_all_are_examples(images: Sequence[Source], classes: Mapping[str, Seq
 
 
 def names_of(images: Sequence[Source]) -> list[str]:
-    """Paths, or for a PIL image that came from no file, its place among these."""
+    """Each image's path. A PIL image that came from no file is named by its position, as in "image 0"."""
     paths = (getattr(image, "filename", "") if isinstance(image, Image.Image) else image for image in images)
     return [str(path) or f"image {index}" for index, path in enumerate(paths)]
+
+
+def from_common_folder(names: Sequence[str]) -> tuple[Path, list[str]]:
+    """The deepest folder that holds all these paths, and each path from there. These can be shared with others.
+
+    If that folder is above the user's home folder, the home folder is written as ~, since it holds the user's name.
+    """
+    home = Path(os.path.expanduser("~"))
+    paths = [Path("~", path.relative_to(home)) if path.is_relative_to(home) else path for path in map(Path, names)]
+    common = os.path.commonprefix([path.parent.parts for path in paths])
+    below = [Path(*path.parts[len(common) :]) for path in paths]
+    return Path(*common), [path.relative_to(path.anchor).as_posix() for path in below]
 
 
 def _gather(images: Images) -> list[Source]:
@@ -78,14 +89,16 @@ def _gather(images: Images) -> list[Source]:
     if len(paths) < len(given):  # keep their order
         return [image for each in given for image in ([each] if isinstance(each, Image.Image) else _gather(each))]
     found = user_images.find_images(paths)
-    _tell_passed_over(paths, found, "they are not images of a known format")
+    _warn_of_skipped(paths, found, "they are not images of a known format")
     return list(found)
 
 
-def _tell_passed_over(paths: Sequence[Path | str], used: Sequence[Path], reason: str) -> None:
-    if files := user_images._passed_over(paths, used):
-        more = f" and {len(files) - _N_NAMED:,} more" if len(files) > _N_NAMED else ""
-        warn(f"Passed over these files, as {reason}: {', '.join(map(str, files[:_N_NAMED]))}{more}.")
+def _warn_of_skipped(paths: Sequence[Path | str], used: Sequence[Path], reason: str) -> None:
+    given = [Path(path).expanduser() for path in paths]
+    files = {file for path in given for file in (user_images.files_in(path) if path.is_dir() else [path])}
+    if skipped := sorted(files - set(used)):
+        more = f" and {len(skipped) - _N_NAMED:,} more" if len(skipped) > _N_NAMED else ""
+        warn(f"Skipped these files, as {reason}: {', '.join(map(str, skipped[:_N_NAMED]))}{more}.")
 
 
 def _check(images: Sequence[Source], limit: int, what: str) -> None:

@@ -10,7 +10,7 @@ from fslkit.apply.predict.held_out import MAX_SINGLY, N_FOLDS
 
 N_SHOWN = 10  # of the examples that look mislabelled
 _N_NAMED = 5  # pairs or classes
-_SURE = 0.8  # the probability of another class, from which an example looks mislabelled
+_SURE = 0.8  # an example looks mislabelled if another class gets at least this probability
 
 
 def suspects(held_out: pd.DataFrame) -> pd.DataFrame:
@@ -38,7 +38,7 @@ def _accuracy(held_out: pd.DataFrame, classes: Sequence[str]) -> list[str]:
         weakest = by_class.iloc[0]
         lines.append(f"The weakest class is {weakest.name}, with {weakest['sum']:.0f} of {weakest['size']:.0f} right.")
     if alone := [name for name in classes if name not in by_class.index]:
-        lines.append(f"That says nothing of the classes with one example: {_first_few(alone)}.")
+        lines.append(f"The accuracy leaves out the classes that have one example: {_first_few(alone)}.")
     return lines
 
 

@@ -1,4 +1,4 @@
-"""Tell a drawing's ink from its paper, whatever their colours and the light, and frame it."""
+"""Tell a drawing's ink from its paper, whatever their colours and the light, and crop the image around it."""
 
 from typing import NamedTuple
 
@@ -14,23 +14,20 @@ _FAINTEST = 0.02  # the least difference of shades that counts, from black 0 to 
 _WIDEST_STROKE = 0.1  # as a share of the shorter side; what is wider is a filled shape or a shadow
 _DEEPEST_SHADOW = 0.25  # of the brightest paper; what is darker is ink
 _BLACK_LEVEL = 0.15  # added to a dark board's shade, which is mostly noise
-_DOUBT_OF_LIGHT_INK = 20  # on a light ground, where a wedge of paper between two dark shapes may pass for it
+_DOUBT_OF_LIGHT_INK = 20  # on light paper, since a gap between two dark shapes can look like light ink
 _NOISE_PEAK = 7  # in standard deviations: noise stays below it, and a faint stroke does not
 _SMOOTHED_FROM = 200  # pixels on the shorter side
-_MOST_HALF_TONES = 0.12  # the share of a drawing's pixels that may be neither ink nor paper
+_HALF_TONES = (0.2, 0.8)  # the contrasts that are neither paper nor ink
+_MOST_HALF_TONES = 0.12  # as a share of a drawing's pixels
+_MOST_PATCHES = 0.02  # the share of a drawing's marked pixels that may lie inside a patch of half-tones
 _COARSE = 32  # pixels a side, on which filled shapes are found
 
 
 class Ink(NamedTuple):
-    """A drawing (1, 28, 28) with ink 0 and paper 1, and the share of its image that was neither ink nor paper."""
+    """An image that was read as a drawing."""
 
-    drawing: Tensor
-    half_tones: float
-
-    @property
-    def is_photograph(self) -> bool:
-        """Whether the image looks like one, and not like a drawing."""
-        return self.half_tones > _MOST_HALF_TONES
+    drawing: Tensor  # (1, 28, 28), with ink 0 and paper 1
+    is_photograph: bool  # whether the image looks like one, and not like a drawing
 
 
 def find_ink(image: Image.Image, name: str) -> Ink:
@@ -44,9 +41,18 @@ def find_ink(image: Image.Image, name: str) -> Ink:
     if contrast.max() < _FAINTEST:
         raise ValueError(f"{name} is blank, or its ink is as bright as its paper. Replace or remove it.")
     contrast = contrast / contrast.max()
-    half_tones = (contrast.abs() > 0.1) & (contrast < 0.7)
     ink = (2 * contrast - 0.4).clamp(0, 1)  # below a fifth of the darkest ink is paper
-    return Ink(1 - _frame(ink), float(half_tones.float().mean()))
+    return Ink(1 - _frame(ink), _is_photograph(contrast.numpy()))
+
+
+def _is_photograph(contrast: NDArray) -> bool:
+    """A drawing (height, width) has half-tones only along its edges. A photograph has many, or whole patches."""
+    low, high = _HALF_TONES
+    marked = np.abs(contrast) > low
+    half_tones = marked & (contrast < high)
+    patch_width = max(3, round(marked.sum() ** 0.5 / 5))  # in proportion to the subject, which may be small
+    patches = ndimage.minimum_filter(half_tones, patch_width)
+    return bool(half_tones.mean() > _MOST_HALF_TONES or patches.sum() > _MOST_PATCHES * marked.sum())
 
 
 def _shade_behind(grey: Tensor, alpha: Tensor) -> float:
@@ -67,7 +73,7 @@ def _is_evenly_lit(grey: Tensor) -> bool:
 
 
 def _in_even_light(grey: NDArray) -> NDArray:
-    """An image (height, width) as a share of its paper's shade at each place, with the ink dark."""
+    """Divide an image (height, width) by the shade of its paper at each place. The ink comes out dark."""
     if min(grey.shape) >= _SMOOTHED_FROM:
         grey = ndimage.uniform_filter(grey, 3)  # dividing by a shadow would raise the camera's noise
     marks = _marks(grey)
