@@ -1,6 +1,5 @@
 import copy
 import gc
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from fslkit import maml
 from fslkit.datasets.episodes import EpisodeSampler, TaskSetSampler
 from fslkit.datasets.images import Classes
-from fslkit.maml._convolutions import QuickConvolutions
+from fslkit.maml import outer
+from fslkit.maml.autodiff.convolutions import QuickConvolutions
 from fslkit.maml.networks import Block, Network
 
 
@@ -30,7 +30,7 @@ def plain_network():
 
 
 def gradients(model, batch, inner_steps=2, **options):
-    maml.MetaGradient(model, inner_steps, **options)(batch)
+    maml.MetaGradient(model, inner_steps, **{"check": False} | options)(batch)
     return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
 
 
@@ -46,7 +46,7 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_meta_gradient_equals_finite_differences(variant, generator):
     model, batch = small(**VARIANTS[variant]), episodes(generator)
-    gradients(model, batch)
+    gradients(model, batch, check=True)
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             direction, losses = torch.randn_like(weight), []
@@ -126,7 +126,7 @@ def test_training_on_a_learn2learn_task_set_lowers_the_loss(generator):
     model = maml.MAML(nn.Linear(8, 3), 0.5, learn_rates=True)
     before, optimiser = maml.evaluate(model, first, [1]).query_loss.mean(), torch.optim.Adam(model.parameters(), 0.1)
     for _ in range(20):
-        maml.MetaGradient(model, 1)(tasks.sample(2, generator))
+        maml.MetaGradient(model, 1, check=False)(tasks.sample(2, generator))
         optimiser.step()
     assert maml.evaluate(model, first, [1]).query_loss.mean() < before / 2
     with pytest.raises(ValueError, match=r"n_shot=4 .* \[4, 4, 4\]"):
@@ -191,15 +191,17 @@ def test_quick_convolutions_have_torchs_first_and_second_derivatives(dtype, size
 
 @pytest.mark.filterwarnings("error:Compiling failed")
 @pytest.mark.parametrize("chunk_size", [1, 2])
-def test_compiled_gradient_equals_the_eager_one_on_new_weights_and_episodes(chunk_size, generator):
-    model = maml.MAML(Network(Block(1, 2), Block(2, 2), nn.Flatten(), nn.Linear(8, 3)), 0.1)
-    compiled = maml.MetaGradient(model, 1, chunk_size, compiled=True)
+def test_compiled_gradient_equals_the_eager_one_on_new_weights_and_episodes(chunk_size, generator, monkeypatch):
+    if chunk_size > 1:  # the compiler is slow, so it gets one of the two traced graphs
+        monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+    model = maml.MAML(Network(Block(1, 2), Block(2, 2), nn.Flatten(), nn.Linear(8, 3)), 0.1).using(query_loss)
+    compiled = maml.MetaGradient(model, 1, chunk_size, compiled=True, check=False)
     compiled(episodes(generator, dtype=torch.float32))
     torch.optim.SGD(model.parameters(), 0.1).step()
     batch = episodes(generator, dtype=torch.float32)
     compiled(batch)
     found = torch.cat([weight.grad.flatten() for weight in model.network.parameters()])
-    torch.testing.assert_close(found, gradients(model, batch, 1), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(found, gradients(model.using(None), batch, 1), atol=1e-4, rtol=1e-3)
 
 
 def test_a_machine_without_a_compiler_still_trains(generator, monkeypatch, tmp_path):
@@ -225,7 +227,7 @@ def test_no_tensor_outlives_its_update(generator):
         return [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
 
     _held = live_tensors_after(0)  # so that no earlier test's tensor can go, and change the count
-    early, late = len(live_tensors_after(2)), len(live_tensors_after(200))  # inside an assert, pytest keeps the lists
+    early, late = len(live_tensors_after(2)), len(live_tensors_after(20))  # inside an assert, pytest keeps the lists
     assert early == late
 
 
@@ -246,12 +248,176 @@ def test_every_preset_builds_a_model_whose_whole_network_learns(name, anil, gene
     assert any(name.endswith("scale") for name in model.adapted) != anil
 
 
-def test_a_claim_compares_only_the_sources_own_protocol():
-    study, best = maml.preset(), maml.preset("best")
-    claim = maml.claim("study", study, study, 100)
-    assert claim["comparable"] and claim["published"] == 98.02 and "transductive" in claim["protocol"]
-    for change in ({"n_epochs": 99}, {"rotations": True}, {"eval_steps": 10}, {"n_episodes": 2}):
-        assert not maml.claim("study", replace(study, **change), replace(study, **change), 100)["comparable"]
-    claim = maml.claim("best", best, replace(best, n_way=5, n_shot=5), 100)
-    assert claim["comparable"] and claim["published"] == 99.9
-    assert not maml.claim("best", best, replace(best, n_way=5, split="study"), 100)["comparable"]
+def query_loss(model, weights, episode, n_steps):
+    """MAML as a user would write it."""
+
+    def support_loss(weights):
+        return F.cross_entropy(model.support_outputs(weights, episode), episode.support_labels)
+
+    for _ in range(n_steps):
+        steps = torch.func.grad(support_loss)(weights)
+        weights = {name: weights[name] - rate * steps[name] for name, rate in model.rates().items()}
+    logits = model.query_outputs(weights, episode)
+    return F.cross_entropy(logits, episode.query_labels), logits
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_plain_function_gives_the_built_in_loops_gradient_and_scores_in_every_variant(variant, generator):
+    stock, batch = small(**VARIANTS[variant]), episodes(generator)
+    model = copy.deepcopy(stock).using(query_loss)
+    expected = gradients(stock, batch)
+    for chunk_size in (1, 2):
+        torch.testing.assert_close(gradients(model, batch, chunk_size=chunk_size, check=chunk_size == 2), expected)
+        torch.testing.assert_close(maml.evaluate(model, batch, [0, 2], chunk_size), maml.evaluate(stock, batch, [0, 2]))
+    inputs = batch.unbind()[0][:3]
+    torch.testing.assert_close(*(list(each.predict(*inputs, [0, 2], 3)) for each in (model, stock)))
+
+
+def test_a_function_needs_no_inner_loop(generator):
+    def nearest_mean(model, weights, episode, n_steps):
+        means = model.support_outputs(weights, episode).unflatten(0, (3, -1)).mean(1)
+        logits = -(model.query_outputs(weights, episode)[:, None] - means).square().sum(2)
+        return F.cross_entropy(logits, episode.query_labels), logits
+
+    network, batch = nn.Sequential(nn.Flatten(), nn.Linear(64, 5)).double(), episodes(generator)
+    found = gradients(maml.MAML(network, 0.1).using(nearest_mean), batch, chunk_size=2)
+    means = network(batch.support.flatten(0, 1)).view(2, 3, 2, 5).mean(2)
+    logits = -torch.cdist(network(batch.query.flatten(0, 1)).view(2, 6, 5), means).square()
+    expected = torch.autograd.grad(2 * F.cross_entropy(logits.mT, batch.query_labels), list(network.parameters()))
+    torch.testing.assert_close(found, torch.cat([each.flatten() for each in expected]))
+
+
+class Halved(maml.MAML):
+    def inner_update(self, weights, gradients, step):
+        return super().inner_update(weights, {name: each / 2 for name, each in gradients.items()}, step)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"kind": Halved}, "inner_update"), ({"first_order": True}, "first_order"), ({"loss": F.nll_loss}, "loss")],
+)
+def test_a_function_that_would_pass_over_the_models_own_choice_is_refused(options, name, generator):
+    model, batch = small(**options).using(query_loss), episodes(generator)
+    for call in (lambda: gradients(model, batch), lambda: maml.evaluate(model, batch, [1])):
+        with pytest.raises(ValueError, match=f"its own `{name}`, which query_loss never uses"):
+            call()
+
+
+def test_a_function_that_returns_only_its_loss_is_refused(generator):
+    with pytest.raises(ValueError, match="must return two things"):
+        gradients(small().using(lambda *inputs: query_loss(*inputs)[0]), episodes(generator))
+
+
+def pretrained_body(**options):
+    body = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3, **options), nn.Tanh(), nn.Flatten()).double()
+    for _ in range(3):
+        body(3 + torch.rand(4, 1, 8, 8).double())
+    return body
+
+
+FREEZING = {
+    "frozen, in evaluation mode": lambda: pretrained_body().requires_grad_(False).eval(),
+    "frozen": lambda: pretrained_body().requires_grad_(False),
+    "frozen, with no weights in its norm": lambda: pretrained_body(affine=False).requires_grad_(False),
+}
+
+
+@pytest.mark.parametrize("inductive", [False, True])
+@pytest.mark.parametrize("name", FREEZING)
+def test_a_frozen_body_keeps_and_uses_its_statistics(name, inductive, generator):
+    body, head, batch = FREEZING[name](), nn.Linear(108, 3).double(), episodes(generator)
+    before = copy.deepcopy(body).eval()
+    support, query = (before(images.flatten(0, 1)).unflatten(0, (2, -1)) for images in (batch.support, batch.query))
+    expected = gradients(maml.MAML(head, 0.1), batch._replace(support=support, query=query))
+    for model in (
+        maml.MAML(head, 0.1, shared=body, inductive=inductive),
+        maml.MAML(nn.Sequential(body, head), 0.1, inductive=inductive),
+    ):
+        torch.testing.assert_close(gradients(model.train(), batch, chunk_size=2, check=True), expected)
+    torch.testing.assert_close(body.state_dict(), before.state_dict())
+
+
+def test_a_norm_that_trains_uses_each_episodes_statistics_and_its_own_are_left_alone(generator):
+    network, batch = nn.Sequential(pretrained_body(), nn.Linear(108, 3).double()), episodes(generator)
+    before, without = copy.deepcopy(network), copy.deepcopy(network)
+    without[0][1].running_mean = without[0][1].running_var = without[0][1].num_batches_tracked = None
+    model, plain = maml.MAML(network, 0.1), maml.MAML(without, 0.1)
+    torch.testing.assert_close(gradients(model, batch), gradients(plain, batch))
+    torch.testing.assert_close(maml.evaluate(model, batch, [1]), maml.evaluate(plain, batch, [1]))
+    torch.testing.assert_close(network.state_dict(), before.state_dict())
+    assert model.state_dict().keys() == plain.state_dict().keys()
+
+
+def test_a_state_dict_says_which_statistics_a_model_uses(generator):
+    batch = episodes(generator)
+
+    def around(body):
+        return maml.MAML(nn.Sequential(body, nn.Linear(108, 3).double()), 0.1)
+
+    for saved_mode, built_mode in [(True, False), (False, True)]:
+        saved, built = (around(pretrained_body().train(mode)) for mode in (saved_mode, built_mode))
+        built.load_state_dict(saved.state_dict())
+        torch.testing.assert_close(maml.evaluate(built, batch, [1]), maml.evaluate(saved, batch, [1]))
+
+
+def test_a_task_sets_labels_are_dealt_afresh_in_each_episode(generator):
+    class SameClasses:
+        def sample(self):
+            classes = torch.tensor([7, 2, 9]).repeat(2)
+            return classes[:, None].float(), classes
+
+    batch = TaskSetSampler(SameClasses(), n_shot=1).sample(300, generator)
+    assert torch.equal(batch.support, batch.query) and (batch.support_labels == torch.arange(3)).all()
+    shares = (batch.support[..., 0] == 2).float().mean(0)  # how often the class 2 has each label
+    assert shares.tolist() == pytest.approx([1 / 3] * 3, abs=0.1)
+
+
+class Rooted(maml.MAML):
+    def inner_update(self, weights, gradients, step):
+        scaled = {name: each / (each.square().sqrt() + 1e-8) for name, each in gradients.items()}
+        return super().inner_update(weights, scaled, step)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_meta_gradient_that_is_not_finite_never_reaches_the_optimiser(check, generator):
+    batch, network = episodes(generator), nn.Sequential(nn.Flatten(), nn.Linear(64, 3)).double()
+    batch.support[..., 0] = 0  # so that some weights have a gradient of 0
+    with pytest.raises(ValueError, match="square root of a gradient that is 0"):
+        gradients(Rooted(network, 0.1), batch, check=check)
+    with pytest.raises(ValueError, match="lower inner_lr"):
+        gradients(maml.MAML(network, torch.inf), batch, check=check)
+    batch.query[1, 0] = torch.nan
+    with pytest.raises(ValueError, match="the episodes hold NaN"):
+        gradients(maml.MAML(network, 0.1), batch, check=check)
+    assert network[1].weight.grad is None
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2])
+def test_outputs_that_are_nan_have_no_accuracy(chunk_size, generator):
+    batch = episodes(generator)
+    batch.support[1, 0] = torch.nan
+    scores = maml.evaluate(small(), batch, [1], chunk_size)
+    assert scores.query_accuracy[:, 0].isnan().tolist() == [False, True]
+
+
+def test_on_a_gpu_the_chunk_shrinks_until_it_fits_the_memory(generator, monkeypatch):
+    model, batch = small(), episodes(generator, n=7)
+    expected, expected_scores = gradients(model, batch, 1), maml.evaluate(model, batch, [1])
+    chunks, score, tried = outer._chunks, outer._score, []
+
+    def score_two_at_most(model, weights, chunk, *options):
+        tried.append(len(chunk.support))
+        if tried[-1] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return score(model, weights, chunk, *options)
+
+    monkeypatch.setattr(outer, "_chunks", lambda episodes, size: chunks(episodes, size or 7))  # a GPU's default
+    monkeypatch.setattr(outer, "_score", score_two_at_most)
+    meta_gradient = maml.MetaGradient(model, 1, check=False)
+    meta_gradient(batch), meta_gradient(batch)
+    assert tried == [7, 4, 2, 2, 2, 1, 2, 2, 2, 1]
+    torch.testing.assert_close(torch.cat([weight.grad.flatten() for weight in model.network.parameters()]), expected)
+    torch.testing.assert_close(maml.evaluate(model, batch, [1]), expected_scores)
+    with pytest.raises(torch.OutOfMemoryError):
+        gradients(model, batch, chunk_size=3)

@@ -46,7 +46,7 @@ def assert_matches_sgd(model, batch, outer_loss, inner_loss=None, chunk_sizes=(1
 
     expected_slope = (sum(losses(1e-6)) - sum(losses(-1e-6))) / 2e-6
     for chunk_size in chunk_sizes:
-        scores = maml.MetaGradient(model, 3, chunk_size)(batch)
+        scores = maml.MetaGradient(model, 3, chunk_size, check=chunk_size > 1)(batch)
         slope = sum(
             (weight.grad * each).sum() for weight, each in zip(model.network.parameters(), direction, strict=True)
         )
@@ -109,7 +109,11 @@ def test_one_traced_regression_serves_every_batch(monkeypatch):
         (maml.MAML, {"loss": nn.CrossEntropyLoss()}, "loss=F.mse_loss"),
         (maml.MAML, {"loss": nn.MSELoss(reduction="none")}, "one number"),
         (maml.MAML, {"loss": lambda outputs, y: (outputs - y).square().mean()}, r"broadcasts outputs \(5, 1\)"),
-        (maml.MAML, {"loss": lambda outputs, y: (outputs[:, 0] * outputs.data[:, 0] - y).mean()}, "^The loss has"),
+        (
+            maml.MAML,
+            {"loss": lambda outputs, y: (outputs[:, 0] * outputs.data[:, 0] - y).mean()},
+            "contradict.*or the loss",
+        ),
         (maml.ProtoMAML, {"loss": F.mse_loss}, "class labels"),
     ],
 )
@@ -137,16 +141,25 @@ def test_a_subclass_changes_the_inner_loss_alone():
     assert_matches_sgd(Robust(regressor(1), INNER_LR, loss=F.mse_loss), regression(1), F.mse_loss, F.huber_loss)
 
 
-def test_an_update_that_stops_a_gradient_trains_with_one_warning():
-    class Detached(maml.MAML):
+@pytest.mark.parametrize(("stop", "cause"), [("detach", "detach"), ("item", "treats something as a constant")])
+def test_an_update_that_stops_a_gradient_trains_with_one_warning(stop, cause):
+    class Normalised(maml.MAML):
         def inner_update(self, weights, gradients, step):
-            return super().inner_update(weights, {name: each.detach() for name, each in gradients.items()}, step)
+            scaled = {name: each / getattr(each.norm(), stop)() for name, each in gradients.items()}
+            return super().inner_update(weights, scaled, step)
 
-    meta_gradient = maml.MetaGradient(Detached(regressor(1), INNER_LR, loss=F.mse_loss), 1)
-    with pytest.warns(UserWarning, match="Detached differs from finite differences") as caught:
+    meta_gradient = maml.MetaGradient(Normalised(regressor(1), INNER_LR, loss=F.mse_loss), 1)
+    with pytest.warns(UserWarning, match=f"differs from finite differences.*{cause}") as caught:
         meta_gradient(regression(1))
         meta_gradient(regression(1))
     assert len(caught) == 1
+
+
+def test_a_model_is_scored_by_the_loss_that_is_asked_for():
+    model, batch = maml.MAML(regressor(1), INNER_LR, loss=F.l1_loss), regression(1)
+    _, outputs = next(model.predict(*batch.unbind()[0][:3], [2], 0))
+    found = maml.evaluate(model, batch, [2], loss=F.mse_loss).query_loss[0, 0]
+    torch.testing.assert_close(found, (outputs - batch.query_labels[0]).square().mean())
 
 
 @pytest.mark.parametrize("body", networks.BODIES.values())

@@ -1,4 +1,4 @@
-"""MAML through every kind of layer: its meta-gradient is that of plain SGD, or the network is refused by name."""
+"""MAML through every kind of layer: its meta-gradient is that of plain SGD, or the network is refused."""
 
 import copy
 import pickle
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fslkit import maml
 from fslkit.datasets.episodes import Episodes
-from fslkit.maml._operations import PlainOperations
+from fslkit.maml.autodiff.operations import PlainOperations
 from fslkit.maml.networks import Block
 
 pytestmark = [
@@ -354,32 +354,47 @@ def branching(x):
     return x.sin() if x.sum() > 0 else x.cos()
 
 
+CONTRADICTED = "Finite differences contradict"
 REFUSED = {
-    "lazy": (lambda: nn.LazyLinear(WIDTH), "looped", r"\(LazyLinear\) is lazy.*Call the network"),
-    "spectral norm": (lambda: parametrizations.spectral_norm(linear()), "looped", r"SpectralNorm\) changes.*eval"),
-    "older spectral norm": (lambda: nn.utils.spectral_norm(linear()), "batched", r"\(Linear\) changes 'weight_u'"),
-    "state": (RunningMean, "traced", r"\(RunningMean\) changes 'mean'"),
-    "max_norm": (lambda: embedding(max_norm=1), "looped", r"\(Embedding\) overwrites.*F.normalize"),
-    "scaled gradients": (lambda: embedding(scale_grad_by_freq=True), "looped", r"\(Embedding\) has a gradient that"),
-    "embedding bag": (lambda: embedding(nn.EmbeddingBag), "looped", r"\(EmbeddingBag\) has no second.*first_order"),
-    "backward hook": (with_backward_hook, "looped", r"\(Linear\) cannot be differentiated.*backward hook"),
-    "gradient hook": (with_gradient_hook, "looped", r"\(Linear\) has a hook.*inner_update"),
-    "closure": (with_closure, "looped", r"\(Linear\) has a weight that is also used"),
-    "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "looped", "checkpoint"),
-    "wrong second derivative": (lambda: Apply(Cube.apply), "batched", r"\(Apply\) has a wrong second derivative"),
-    "wrong under vmap": (lambda: Apply(fused_layer_norm, nn.LayerNorm(WIDTH)), "batched", "under vmap.*chunk_size=1"),
-    "branch": (lambda: Apply(branching), "batched", r"\(Apply\) cannot be batched.*chunk_size=1"),
+    "lazy": (lambda: nn.LazyLinear(WIDTH), "looped", "LazyLinear is lazy.*Call the network"),
+    "spectral norm": (lambda: parametrizations.spectral_norm(linear()), "looped", r"network\.1\..*_u' changes.*eval"),
+    "older spectral norm": (lambda: nn.utils.spectral_norm(linear()), "batched", "'network.1.weight_u' changes"),
+    "state": (RunningMean, "traced", "'network.1.mean' changes"),
+    "max_norm": (lambda: embedding(max_norm=1), "looped", "F.normalize"),
+    "scaled gradients": (lambda: embedding(scale_grad_by_freq=True), "looped", f"{CONTRADICTED}.*check=False"),
+    "embedding bag": (lambda: embedding(nn.EmbeddingBag), "looped", "no second derivative.*first_order"),
+    "backward hook": (with_backward_hook, "looped", "no backward hook"),
+    "gradient hook": (with_gradient_hook, "looped", "'network.1.weight' has a hook"),
+    "closure": (with_closure, "looped", "'network.1.layers.0.weight' is also used"),
+    "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "looped", "or checkpoint"),
+    "wrong second derivative": (lambda: Apply(Cube.apply), "batched", CONTRADICTED),
+    "wrong under vmap": (lambda: Apply(fused_layer_norm, nn.LayerNorm(WIDTH)), "batched", "contradict.*chunk_size=1"),
+    "branch": (lambda: Apply(branching), "batched", "vmap cannot batch.*chunk_size=1"),
     "Python's noise": (lambda: Apply(lambda x: x * random.random()), "traced", "compiled=False"),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_cannot_be_right_is_refused_with_the_layer_and_the_way_out(name):
+def test_what_cannot_be_right_is_refused_with_the_way_out(name):
     make, form, message = REFUSED[name]
     network = around(make())
-    with pytest.raises(ValueError, match=rf"(?s)^Layer '(network\.)?1[.'].*{message}"):
+    with pytest.raises(ValueError, match=message):
         maml.MetaGradient(maml.MAML(network, INNER_LR), 2, **FORMS[form])(episodes())
     assert network[0].weight.grad is None
+
+
+def test_a_wrong_layer_is_refused_under_an_inner_loop_of_ones_own_too():
+    with pytest.raises(ValueError, match=CONTRADICTED):
+        maml.MetaGradient(type("Mine", (maml.MAML,), {})(around(Apply(Cube.apply)), INNER_LR), 1)(episodes())
+
+
+def test_a_packed_sequence_is_refused():
+    def packed(x, layer):
+        outputs, _ = layer(nn.utils.rnn.pack_padded_sequence(x, [2] * len(x), batch_first=True))
+        return nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True)[0]
+
+    with pytest.raises((ValueError, RuntimeError)):
+        maml.MetaGradient(maml.MAML(around(Apply(packed, nn.GRU(WIDTH, WIDTH))), INNER_LR), 1)(episodes())
 
 
 def test_the_ways_out_work():
@@ -398,9 +413,9 @@ def test_the_ways_out_work():
     assert network[0].weight.grad.any()
 
 
-def test_a_straight_through_estimator_trains_with_a_warning_that_names_it():
+def test_a_straight_through_estimator_trains_with_a_warning():
     network = around(Apply(lambda x: x + (x.sin() - x).detach()))
-    with pytest.warns(UserWarning, match=r"^Layer '(network\.)?1'.*detach\(\) explains"):
+    with pytest.warns(UserWarning, match=r"a detach\(\) stops part of it"):
         maml.MetaGradient(maml.MAML(network, INNER_LR), 2)(episodes())
     assert network[0].weight.grad.any()
 
@@ -416,7 +431,7 @@ def test_the_check_reaches_a_network_written_for_float32():
     gain, batch = torch.eye(WIDTH), episodes()
     network = around(Apply(lambda x: Cube.apply(x.float() @ gain))).float()
     batch = batch._replace(support=batch.support.float(), query=batch.query.float())
-    with pytest.raises(ValueError, match="wrong second derivative"):
+    with pytest.raises(ValueError, match=CONTRADICTED):
         maml.MetaGradient(maml.MAML(network, INNER_LR), 1)(batch)
 
 
@@ -452,7 +467,7 @@ def test_a_lone_query_to_a_transductive_model_is_refused(chunk_size):
     model, batch = maml.MAML(with_batch_norm(), INNER_LR), episodes()
     maml.evaluate(model, batch, [1])
     lone = batch._replace(query=batch.query[:, :1], query_labels=batch.query_labels[:, :1])
-    with pytest.raises(ValueError, match=r"'2' \(BatchNorm1d\).*inductive=True"):
+    with pytest.raises(ValueError, match="Batch norm cannot.*inductive=True"):
         maml.evaluate(model, lone, [1], chunk_size)
 
 
@@ -488,17 +503,17 @@ def test_inductive_reaches_blocks_and_batch_norms_in_any_container():
 
 
 @pytest.mark.parametrize(
-    ("make", "name"),
+    "make",
     [
-        (lambda: nn.TransformerEncoderLayer(WIDTH, 2, 4), "MultiheadAttention"),
-        (lambda: recurrent(nn.GRU(WIDTH, WIDTH)), "GRU"),  # only later queries hear from earlier ones
-        (lambda: Apply(lambda x: x - 0.01 * x.mean(0)), "Apply"),
+        lambda: nn.TransformerEncoderLayer(WIDTH, 2, 4),
+        lambda: recurrent(nn.GRU(WIDTH, WIDTH)),  # only later queries hear from earlier ones
+        lambda: Apply(lambda x: x - 0.01 * x.mean(0)),
     ],
 )
-def test_an_inductive_model_whose_layer_mixes_examples_is_refused(make, name):
+def test_an_inductive_model_whose_layer_mixes_examples_is_refused(make):
     model = maml.MAML(around(make()), INNER_LR, inductive=True)
     for call in (maml.MetaGradient(model, 1), lambda batch: maml.evaluate(model, batch, [1])):
-        with pytest.raises(ValueError, match=rf"{name}\) lets queries inform each other.*batch_first"):
+        with pytest.raises(ValueError, match="queries inform each other.*batch_first"):
             call(episodes())
 
 
@@ -507,5 +522,5 @@ def test_an_inductive_network_whose_second_argument_means_something_else_is_refu
         def forward(self, x, mask=None):
             return super().forward(x if mask is None else x * mask)
 
-    with pytest.raises(ValueError, match=r"\(Masked\) gets the number.*keyword-only"):
+    with pytest.raises(ValueError, match="Masked gets the number.*keyword-only"):
         maml.MetaGradient(maml.MAML(Masked(around(linear())), INNER_LR, inductive=True), 1)(episodes())

@@ -113,19 +113,20 @@ class TaskSetSampler:
         state = random.getstate()
         random.seed(seed)
         try:
-            episodes = [self._divide(*self.task_set.sample()) for _ in range(n_episodes)]
+            episodes = [self._divide(*self.task_set.sample(), generator) for _ in range(n_episodes)]
         finally:
             random.setstate(state)
         return Episodes(*map(torch.stack, zip(*episodes, strict=True)))
 
-    def _divide(self, examples: Tensor, classes: Tensor) -> Episodes:
-        """One task as support and query sets, with its classes relabelled from 0."""
+    def _divide(self, examples: Tensor, classes: Tensor, generator: torch.Generator) -> Episodes:
+        """One task as support and query sets. Labels are dealt at random, so that no class can be known by its own."""
         _, labels, counts = classes.unique(return_inverse=True, return_counts=True)
         if counts.min() != counts.max() or counts.min() <= self.n_shot:
             raise ValueError(
                 f"n_shot={self.n_shot} needs equally many examples of each class, and more than that to leave "
                 f"queries, but a task has {counts.tolist()}."
             )
+        labels = torch.randperm(len(counts), generator=generator)[labels]
         rows = labels.argsort(stable=True).view(len(counts), -1)  # (class, example)
         support = rows[:, : self.n_shot].flatten()
         query = rows[:, self.n_shot :].flatten()

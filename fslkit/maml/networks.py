@@ -1,4 +1,4 @@
-"""Convolutional backbones, by default for grey 28×28 drawings. Batch norm keeps no running statistics."""
+"""The networks of the notebooks: convolutional backbones, by default for grey 28×28 drawings, and one for curves."""
 
 import torch
 import torch.nn.functional as F
@@ -100,6 +100,17 @@ def pooled_body(n_channels: int = 1, size: int = 28) -> tuple[Network, int]:
     pooled = [Block(32, 64, stride=1, pool=True), Block(64, 64, stride=1, pool=True)]
     blocks = [Block(n_channels, 32), *pooled, Block(64, 64, stride=1)]
     return Network(*blocks, nn.Flatten()), 64 * _last_size(blocks, size) ** 2
+
+
+def curve_network(n_hidden: int = 40) -> nn.Sequential:
+    """The MAML paper's regressor: from x (point, 1) to y (point, 1), through two hidden layers of ReLU units."""
+    return nn.Sequential(
+        nn.Linear(1, n_hidden),
+        nn.ReLU(),
+        nn.Linear(n_hidden, n_hidden),
+        nn.ReLU(),
+        nn.Linear(n_hidden, 1),
+    )
 
 
 def _last_size(blocks: list[Block], size: int) -> int:

@@ -1,36 +1,37 @@
 """The outer loop's two needs: the gradient of the query loss through adaptation, and scores without a gradient."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
-from weakref import WeakSet
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.func import grad, vmap
 
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
-from fslkit.maml._calls import call_with
-from fslkit.maml._checks import check_behaviour, check_derivatives, explaining_failures
-from fslkit.maml._convolutions import QuickConvolutions
-from fslkit.maml._norms import PlainNorms
-from fslkit.maml._randomness import keeping_generators, same_noise
-from fslkit.maml.learner import MAML, Scores, Weights
+from fslkit.maml import checks
+from fslkit.maml.autodiff.calls import call_with
+from fslkit.maml.autodiff.compiling import trace_and_compile
+from fslkit.maml.autodiff.convolutions import QuickConvolutions
+from fslkit.maml.autodiff.norms import PlainNorms
+from fslkit.maml.autodiff.randomness import keeping_generators, same_noise
+from fslkit.maml.learner import MAML, Loss, Method, Scores, Weights
 
 _EVALUATION_BATCH = 32  # episodes that `evaluate_fresh` draws at a time
 _CHECKED_STEPS = 2  # the second is the first whose weights differ between episodes
 _CHECKED_EPISODES = 2  # enough for `vmap`
 
-_evaluated: WeakSet[MAML] = WeakSet()  # the models that `evaluate` has checked
+_Result = TypeVar("_Result")
+_evaluated: WeakKeyDictionary[MAML, Method | None] = WeakKeyDictionary()  # what `evaluate` has checked
 
 
 class MetaGradient:
     """Call it on a batch of episodes to set each parameter's `.grad` to the gradient of the summed query loss.
 
     chunk_size  episodes that `vmap` takes at once; 1 is a plain loop. None loops on a CPU, where that is faster,
-                and takes the whole batch on a GPU
+                and on a GPU takes as many as its memory holds
     bfloat16    multiply in bfloat16, while weights, inner updates and gradients stay in float32
     compiled    trace and compile the whole episode on first sight of its shape, which takes about a minute
     check       try the model on its first episode, and raise a ValueError if its meta-gradient would be wrong
@@ -51,6 +52,7 @@ class MetaGradient:
         self.bfloat16 = bfloat16
         self.compiled = compiled
         self.check = check
+        self._fitted: int | None = None  # the chunk size, if the whole batch has overflowed the device's memory
         self._checked: set[tuple] = set()
         self._programs: dict[tuple, Callable[..., Any]] = {}
 
@@ -61,17 +63,25 @@ class MetaGradient:
             raise ValueError(
                 "Every parameter is frozen. Call requires_grad_() on the layers to train, before building MAML."
             )
-        chunks, n_way = _chunks(episodes, self.chunk_size), episodes.n_way
-        form = (*trained, *(layer.training for layer in self.model.modules()))  # what a check or a program holds for
-        is_new = self.check and (form, len(chunks[0].support) > 1) not in self._checked
-        if is_new:
-            check_behaviour(self.model, chunks[0].unbind()[0], n_way, self.compiled)
-
         weights = {name: weight.detach() for name, weight in trained.items()}
+        work = partial(self._sum_over_chunks, weights, episodes.n_way)
+        (gradients, scores), self._fitted = _within_memory(work, episodes, self.chunk_size, self._fitted)
+        checks.refuse_non_finite(gradients, scores.query_loss, weights, episodes)
+        for weight, gradient in zip(trained.values(), gradients, strict=True):
+            weight.grad = gradient
+        return scores
+
+    def _sum_over_chunks(self, weights: Weights, n_way: int, chunks: list[Episodes]) -> tuple[list[Tensor], Scores]:
+        modes = [layer.training for layer in self.model.modules()]
+        form = (self.model.method, *weights, *modes, len(chunks[0].support) > 1)  # what a check or a program holds for
+        is_new = self.check and form not in self._checked
+        if is_new:
+            checks.check_behaviour(self.model, chunks[0].unbind()[0], min(self.inner_steps, 1), n_way, self.compiled)
+
         totals = [torch.zeros_like(weight) for weight in weights.values()]
         scores = []
         # torch.func.grad still differentiates; no_grad keeps autograd from recording beside it.
-        with explaining_failures(self.model, chunks[0]), torch.no_grad():
+        with checks.explaining_failures(), torch.no_grad():
             for chunk in chunks:
                 gradient_function = self._program(form, weights, chunk, n_way)
                 gradients, chunk_scores = gradient_function(weights, *chunk)
@@ -80,10 +90,8 @@ class MetaGradient:
 
         if is_new:
             self._check_derivatives(chunks[0], n_way)
-            self._checked.add((form, len(chunks[0].support) > 1))
-        for weight, total in zip(trained.values(), totals, strict=True):
-            weight.grad = total
-        return Scores(*torch.cat(scores, 1)[..., 0])
+            self._checked.add(form)
+        return totals, Scores(*torch.cat(scores, 1)[..., 0])
 
     def _gradient(self, n_way: int, weights: Weights, *chunk: Tensor) -> tuple[list[Tensor], Tensor]:
         """The meta-gradient for each weight, and what `_score` returns. `chunk` holds the fields of `Episodes`."""
@@ -105,7 +113,7 @@ class MetaGradient:
         def query_loss(model: MAML, weights: Weights, chunk: Episodes) -> Tensor:
             return _score(model, weights, chunk, inner_steps, n_way)[0].sum()
 
-        check_derivatives(self.model, Episodes(*(part[:_CHECKED_EPISODES] for part in chunk)), query_loss)
+        checks.check_derivatives(self.model, Episodes(*(part[:_CHECKED_EPISODES] for part in chunk)), query_loss)
 
     def _program(self, form: tuple, weights: Weights, chunk: Episodes, n_way: int) -> Callable[..., Any]:
         """`_gradient`, compiled for this chunk's shapes if that was asked for."""
@@ -114,22 +122,30 @@ class MetaGradient:
             looped_on_cpu = len(chunk.support) == 1 and chunk.support.is_cpu
             context = QuickConvolutions() if looped_on_cpu else nullcontext()
             with keeping_generators(chunk.support.device):  # so that a resumed run draws what an unbroken one does
-                self._programs[key] = _compile(partial(self._gradient, n_way), context, weights, *chunk)
+                self._programs[key] = trace_and_compile(partial(self._gradient, n_way), context, weights, *chunk)
         return self._programs.get(key, partial(self._gradient, n_way))
 
 
-def evaluate(model: MAML, episodes: Episodes, inner_steps: Sequence[int], chunk_size: int | None = None) -> Scores:
+def evaluate(
+    model: MAML, episodes: Episodes, inner_steps: Sequence[int], chunk_size: int | None = None, loss: Loss | None = None
+) -> Scores:
     """Score a batch after each number of inner steps, ascending. Fields are (episode, len(inner_steps)).
 
-    Dropout is off, so the same episodes always get the same scores. Each layer is left in the mode that it was in.
+    The losses are measured by `loss` if that is given, whatever loss the model learns from. Dropout is off, so the
+    same episodes always get the same scores. Each layer is left in the mode that it was in.
     """
-    chunks, n_way = _chunks(episodes, chunk_size), episodes.n_way
+    n_way = episodes.n_way
+
+    def score(chunks: list[Episodes]) -> list[Tensor]:
+        with checks.explaining_failures(), torch.no_grad():
+            return [_score(model, {}, chunk, inner_steps, n_way, loss) for chunk in chunks]
+
     with _evaluation_mode(model), same_noise(episodes.support.device):
-        if model not in _evaluated:
-            check_behaviour(model, chunks[0].unbind()[0], n_way)
-            _evaluated.add(model)
-        with explaining_failures(model, chunks[0]), torch.no_grad():
-            scores = [_score(model, {}, chunk, inner_steps, n_way) for chunk in chunks]
+        if model not in _evaluated or _evaluated[model] is not model.method:
+            first = Episodes(*(part[0] for part in episodes))
+            checks.check_behaviour(model, first, min(max(inner_steps), 1), n_way)
+            _evaluated[model] = model.method
+        scores, _ = _within_memory(score, episodes, chunk_size)
     return Scores(*torch.cat(scores, 1))
 
 
@@ -151,11 +167,13 @@ def evaluate_fresh(
     return Scores(*(torch.cat(field).cpu() for field in zip(*scores, strict=True)))
 
 
-def _score(model: MAML, weights: Weights, chunk: Episodes, inner_steps: Sequence[int], n_way: int) -> Tensor:
+def _score(
+    model: MAML, weights: Weights, chunk: Episodes, inner_steps: Sequence[int], n_way: int, loss: Loss | None = None
+) -> Tensor:
     """The fields of `Scores` as (field, episode, len(inner_steps)). A lone episode needs no `vmap`."""
 
     def score_episode(episode: Episodes) -> Tensor:
-        return torch.stack(call_with(model, weights, episode, inner_steps, n_way))
+        return torch.stack(call_with(model, weights, episode, inner_steps, n_way, loss))
 
     if len(chunk.support) == 1:
         return score_episode(chunk.unbind()[0])[:, None]
@@ -174,36 +192,26 @@ def _evaluation_mode(model: MAML) -> Iterator[None]:
             layer.training = training
 
 
+def _within_memory(
+    work: Callable[[list[Episodes]], _Result], episodes: Episodes, chosen: int | None, fitted: int | None = None
+) -> tuple[_Result, int | None]:
+    """`work` on the batch in chunks. Unless the user has `chosen` their size, it is halved until the device holds one.
+
+    Also returns the size that `fitted`, for the next call to start from.
+    """
+    while True:
+        chunks = _chunks(episodes, chosen or fitted)
+        size = len(chunks[0].support)
+        try:
+            return work(chunks), fitted
+        except RuntimeError as error:  # CUDA raises a subclass of its own, and MPS does not
+            if chosen or size == 1 or "out of memory" not in str(error):
+                raise
+        fitted = (size + 1) // 2
+
+
 def _chunks(episodes: Episodes, size: int | None) -> list[Episodes]:
     """Split a batch. With no size, a CPU takes one episode at a time, and any other device takes them all."""
     size = size or (1 if episodes.support.is_cpu else len(episodes.support))
     fields = (field.split(size) for field in episodes)
     return [Episodes(*chunk) for chunk in zip(*fields, strict=True)]
-
-
-def _compile(function: Callable[..., Any], context: AbstractContextManager, *inputs: Any) -> Callable[..., Any]:
-    """torch.compile cannot differentiate twice, so first trace both derivatives into one graph of plain operations."""
-    from torch._dynamo.exc import TorchDynamoException
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    def uncompiled(error: Exception) -> Callable[..., Any]:
-        warnings.warn(f"Compiling failed, so training runs uncompiled: {str(error).splitlines()[0]}", stacklevel=3)
-        return function
-
-    def in_context(*inputs: Any) -> Any:
-        with context:
-            return function(*inputs)
-
-    try:
-        traced = make_fx(in_context)(*inputs)
-    except RuntimeError as error:  # such as a branch on a tensor's value, which a graph cannot hold
-        function(*inputs)  # an error that is not the tracer's is raised here
-        return uncompiled(error)
-    traced.graph.eliminate_dead_code()
-    traced.recompile()
-    try:
-        compiled = torch.compile(traced, dynamic=False)
-        compiled(*inputs)
-    except TorchDynamoException as error:
-        return uncompiled(error)
-    return compiled

@@ -1,19 +1,25 @@
 """Everything that decides how a MAML model for images is built and trained, and the four named recipes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fslkit.datasets import drawings
-from fslkit.datasets.episodes import EpisodeSampler
+from fslkit.datasets.episodes import Episodes, EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.datasets.omniglot import Splits, split_characters, split_own
+from fslkit.datasets.omniglot import N_DRAWINGS, Splits, split_characters, split_own
 from fslkit.maml import networks
 from fslkit.maml.learner import MAML, ProtoMAML
+from fslkit.maml.outer import evaluate
 
-_DRAWINGS_PER_CHARACTER = 20  # in Omniglot
+_AMOUNTS = ("n_episodes", "n_epochs", "epoch_length", "n_validation")  # how much a recipe trains, and not how
+_BUILT_IN_DATA = ("auto", "omniglot", "glyphs")
+_PHOTO_SIZE = 32  # pixels
+# What a preset may do to drawings, and must not do to photographs: a cat's mirror image is no new class.
+_AS_PHOTOGRAPHED = dict(invert=False, centre=False, rotations=False, mirrors=False)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Recipe:
     mirrors: bool = False
     warp: bool = False
     within_alphabet: bool = False
+    size: int | None = None  # the side of colour photographs, in pixels; None is for grey drawings of 28 × 28
 
     # The model.
     network: str = "study"
@@ -62,28 +69,20 @@ class Recipe:
         return self.n_epochs * self.epoch_length
 
     def same_method(self, other: "Recipe") -> bool:
-        """Whether two recipes differ in nothing but how long they train and validate."""
-        lengths = {name: getattr(other, name) for name in ("n_epochs", "epoch_length", "n_validation")}
-        return replace(self, **lengths) == other
-
-
-@dataclass(frozen=True)
-class PhotoRecipe(Recipe):
-    """A recipe for colour images of `size` × `size` pixels. A plain one is for grey drawings of 28 × 28."""
-
-    size: int = 32
+        """Whether two recipes differ only in how many episodes they train and validate on."""
+        return replace(self, **{name: getattr(other, name) for name in _AMOUNTS}) == other
 
 
 def recipe_of(about: dict[str, Any]) -> Recipe:
     """The recipe that a weights file records."""
-    return (PhotoRecipe if "size" in about["recipe"] else Recipe)(**about["recipe"])
+    return Recipe(**about["recipe"])
 
 
 def preset(name: str = "study", **changes: Any) -> Recipe:
     """A named recipe with some fields changed. Fields that the sources tie to the ways and shots follow them."""
     recipe = replace(Recipe(), **changes)
     if name in ("study", "paper"):
-        n_spare = _DRAWINGS_PER_CHARACTER - recipe.n_shot  # what the support set leaves for queries
+        n_spare = N_DRAWINGS - recipe.n_shot  # what the support set leaves for queries
         recipe = replace(recipe, n_query=max(1, min(15, n_spare)))
         if recipe.n_way >= 20:
             recipe = replace(recipe, inner_lr=0.1, inner_steps=5, eval_steps=5, n_episodes=16, epoch_length=68)
@@ -93,6 +92,27 @@ def preset(name: str = "study", **changes: Any) -> Recipe:
     else:
         recipe = {"best": _BEST, "alphabets": _ALPHABETS}[name]
     return replace(recipe, **changes)
+
+
+def from_settings(settings: Mapping[str, Any]) -> Recipe:
+    """The recipe for the parameters of `maml_omniglot`. The `preset` fills in each that is None."""
+    changes = {field.name: settings[field.name] for field in fields(Recipe) if settings[field.name] is not None}
+    if settings["dataset"] not in _BUILT_IN_DATA:
+        if settings["split"] not in (None, "own") or settings["within_alphabet"]:
+            raise ValueError("`split` and `within_alphabet` are for Omniglot, and not allowed with a folder.")
+        changes |= dict(split="own", within_alphabet=False)
+    elif settings["colour"]:
+        raise ValueError("`colour` needs your own images. Set `dataset` to a folder with a folder for each class.")
+
+    if settings["colour"]:
+        if settings["invert"] or settings["centre"]:
+            raise ValueError("`invert` and `centre` are for drawings, and not allowed with `colour`.")
+        changes = _AS_PHOTOGRAPHED | {"size": _PHOTO_SIZE} | changes
+    elif settings["size"]:
+        raise ValueError("`size` is for photographs, so set colour=True. Drawings are always 28 pixels wide.")
+    recipe = preset(settings["preset"], **changes)
+    _usual_model(recipe)  # which refuses a size that is too small, before any image is read
+    return recipe
 
 
 _BEST = Recipe(
@@ -129,7 +149,7 @@ def build_model(recipe: Recipe, body: tuple[nn.Module, int] | None = None, metho
             (image, channel, size, size) to features (image, feature)
     method  a subclass of `MAML` in place of it, or of `ProtoMAML` if the recipe has prototypes
     """
-    n_channels, size = (3, recipe.size) if isinstance(recipe, PhotoRecipe) else (1, 28)
+    n_channels, size = (3, recipe.size) if recipe.size else (1, 28)
     backbone, n_features = body or networks.BODIES[recipe.network](n_channels, size)
     layers = _layers(backbone)
     n_shared = len(layers) if recipe.anil else recipe.n_shared
@@ -161,24 +181,50 @@ def _layers(backbone: nn.Module) -> list[nn.Module]:
     return list(backbone) if is_plain and isinstance(backbone, nn.Sequential) else [backbone]
 
 
+def _usual_model(recipe: Recipe) -> MAML:
+    with torch.random.fork_rng(devices=[]):
+        return build_model(recipe)
+
+
+def departures(model: MAML, recipe: Recipe, episodes: Episodes) -> dict[str, Any]:
+    """What a weights file must record, so that `restore` never puts the recipe's own model in this one's place.
+
+    own_model   whether the recipe's model cannot take these weights, or then scores these episodes differently
+    own_method  the name of the model's class, if that is not the recipe's
+    """
+    usual = _usual_model(recipe).to(episodes.support.device)
+    own_method = None if type(model) is type(usual) else type(model).__name__
+    try:
+        usual.load_state_dict(model.state_dict())
+    except RuntimeError:
+        return {"own_model": True, "own_method": own_method}
+    steps = [recipe.eval_steps]
+    expected, found = (evaluate(each, episodes, steps, loss=usual.loss).query_loss for each in (usual, model))
+    return {"own_model": not torch.allclose(found, expected, rtol=1e-3, equal_nan=True), "own_method": own_method}
+
+
 def restore(
     state: dict[str, Tensor], about: dict[str, Any], build: Callable[[Recipe], MAML] | None = None
 ) -> tuple[MAML, Recipe]:
     """The model and recipe of a weights file that `maml_omniglot` wrote: `restore(*load_weights(path))`.
 
-    A file holds no code. So for a model of your own, also give the function that built it from its recipe.
+    A file holds no code. So for a network or an inner loop of your own, also give the function that built the model.
     """
-    if about.get("own_model") and build is None:
+    if build is None and any(map(about.get, ("own_model", "own_method", "edited_method"))):
         raise ValueError(
-            "These weights belong to a network or an inner update of your own, and a weights file holds no code. "
+            "These weights belong to a network or an inner loop of your own, and a weights file holds no code. "
             "Load them in Python, with your notebook's function: maml.restore(*load_weights(path), build_model)."
         )
     recipe = recipe_of(about)
     model = (build or build_model)(recipe)
-    if about.get("own_method") and type(model) in (MAML, ProtoMAML):
-        raise ValueError(
-            f"These weights were trained as {about['own_method']}. Have your function pass it as `method`."
-        )
+    if type(model) in (MAML, ProtoMAML):
+        if name := about.get("own_method"):
+            raise ValueError(f"These weights were trained as {name}. Have your function pass it as `method`.")
+        if about.get("edited_method") and model.method is None:
+            raise ValueError(
+                "These weights were trained with an edited inner loop. Have your function return the model with "
+                ".using(query_loss), and your own query_loss."
+            )
     model.load_state_dict(state)
     return model, recipe
 
@@ -197,7 +243,7 @@ def in_form(images: Tensor, recipe: Recipe) -> Tensor:
 
     Drawings are (..., 1, 28, 28) with ink 0 and paper 1, and photographs are uint8 (..., 3, size, size).
     """
-    if isinstance(recipe, PhotoRecipe):
+    if recipe.size:
         return images / 255
     ink = drawings.centre_on_ink(1 - images) if recipe.centre else 1 - images
     return ink if recipe.invert else 1 - ink

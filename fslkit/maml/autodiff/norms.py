@@ -9,16 +9,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
-
-
-def drop_running_statistics(module: nn.Module) -> None:
-    """Make every batch and instance norm in a module use the examples at hand, in training and in evaluation."""
-    for layer in module.modules():
-        if isinstance(layer, nn.modules.batchnorm._NormBase):
-            layer.running_mean = layer.running_var = layer.num_batches_tracked = None
-            layer.track_running_stats = False
 
 
 class PlainNorms(TorchFunctionMode):

@@ -10,11 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from fslkit.maml._recurrent import PLAIN_RECURRENCES
-
-
-class Refusal(ValueError):
-    """An operation that cannot be right. Its message continues a sentence that starts with the layer's name."""
+from fslkit.maml.autodiff.recurrent import PLAIN_RECURRENCES
 
 
 class PlainOperations(TorchFunctionMode):
@@ -53,18 +49,14 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool, inplace: bool)
 
 def _embedding(look_up: Callable, *args: Any, **options: Any) -> Tensor:
     """A sparse gradient has no derivative, and the dense one holds the same numbers."""
-    if options["max_norm"] is not None:
-        raise Refusal(
-            "overwrites its weights to keep to max_norm. Leave that out, and apply F.normalize to its output."
-        )
     return look_up(*args, **options | {"sparse": False})
 
 
 def _batch_norm(x: Tensor, *args: Any, **options: Any) -> Tensor:
     if options["training"] and x.numel() == x.shape[1]:
-        raise Refusal(
-            "cannot take batch statistics from one example. A transductive model needs several queries at once: "
-            "to answer a lone query, build and train it with inductive=True. Any support set needs several examples."
+        raise ValueError(
+            "Batch norm cannot take statistics from one example. To answer a lone query, build and train the model "
+            "with inductive=True. A support set always needs several examples."
         )
     return F.batch_norm(x, *args, **options)
 

@@ -1,7 +1,6 @@
 """Call any module with other weights than its own."""
 
 import inspect
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from fslkit.maml._norms import SupportNorms
-from fslkit.maml._operations import PlainOperations, Refusal
+from fslkit.maml.autodiff.norms import SupportNorms
+from fslkit.maml.autodiff.operations import PlainOperations
 from fslkit.maml.networks import Block
 
 
@@ -39,7 +38,6 @@ def run(module: nn.Module, weights: dict[str, Tensor], examples: Tensor, n_suppo
     """
     with ExitStack() as stack:
         stack.enter_context(_keeping_derived_weights(module))
-        stack.enter_context(_naming_the_layer(module))
         extra = []
         if n_support is not None:
             stack.enter_context(SupportNorms(n_support, len(examples)))
@@ -53,13 +51,6 @@ def run(module: nn.Module, weights: dict[str, Tensor], examples: Tensor, n_suppo
             "Wrap it in a module that picks or joins the outputs."
         )
     return outputs
-
-
-def describe(root: nn.Module, layer: nn.Module) -> str:
-    """A layer's name in a message, such as "Layer 'body.2' (LSTM)"."""
-    path = next(path for path, each in root.named_modules() if each is layer)
-    kind = type(layer).__name__
-    return f"Layer {path!r} ({kind})" if path else kind
 
 
 def _takes_n_support(module: nn.Module) -> bool:
@@ -98,14 +89,3 @@ def _keeping_derived_weights(module: nn.Module) -> Iterator[None]:
     finally:
         for attributes, name, value in kept:
             attributes[name] = value
-
-
-@contextmanager
-def _naming_the_layer(module: nn.Module) -> Iterator[None]:
-    """Complete an operation's refusal with the innermost layer that was running."""
-    try:
-        yield
-    except Refusal as refusal:
-        callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(refusal.__traceback__)]
-        running = [layer for caller in callers for layer in module.modules() if layer is caller]
-        raise ValueError(f"{describe(module, running[-1])} {refusal}") from None
