@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import math
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fslkit import moca
-from fslkit.datasets import balls, sinusoids, streams
+from fslkit.datasets import balls, sinusoids, sources, streams, study_files
 from fslkit.moca import filter
 from fslkit.runs import storage
 
@@ -53,10 +54,10 @@ def enumerate_segmentations(learner, x, y, hazard):
     for start in range(n):
         states = learner.prior(1, None)
         for t in range(start, n):
-            guess = learner.predict(states, x[:, t])
-            log_x[start, t] = float(guess.log_x)
-            log_y[start, t] = float(learner.log_likelihood(guess.predictions, y[:, t]))
-            states = learner.update(guess.states, x[:, t], y[:, t])
+            predictive = learner.predict(states, x[:, t])
+            log_x[start, t] = float(predictive.log_x)
+            log_y[start, t] = float(learner.log_likelihood(predictive.predictions, y[:, t]))
+            states = learner.update(predictive.states, x[:, t], y[:, t])
     with_label, without_label = torch.zeros(n).double(), 0.0
     for switches in itertools.product([0, 1], repeat=n - 1):
         starts = list(itertools.accumulate((t * switch for t, switch in enumerate((1, *switches))), max))
@@ -67,24 +68,31 @@ def enumerate_segmentations(learner, x, y, hazard):
     return -math.log(with_label.sum() / without_label), with_label / with_label.sum()
 
 
-@pytest.mark.parametrize("kind", ["alpaca", "pcoc", "cnp", "lstm", "known classes", "forecaster"])
+KINDS = ["alpaca", "pcoc", "cnp", "lstm", "known classes", "forecaster"]
+
+
+def learner_and_stream(kind, n):
+    labels, vectors = torch.randint(2, (1, n)), torch.randn(2, 1, n, 4).double()
+    return {
+        "alpaca": lambda: (randomised(moca.ALPaCA(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), 3, 4, noise=2)), *vectors),
+        "pcoc": lambda: (randomised(moca.PCOC(nn.Linear(4, 2), 2, n_way=2, noise=2, count=1)), vectors[0], labels),
+        "cnp": lambda: (frozen(moca.CNP(4)), 10 * vectors[0], labels),
+        "lstm": lambda: (frozen(moca.LSTMLearner()), *vectors),
+        "known classes": lambda: (known_classes(), vectors[0], labels),
+        "forecaster": lambda: (moca.Forecaster().double(), torch.rand(1, n, 12).double(), 0.1 * vectors[1]),
+    }[kind]()
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @given(n=st.integers(1, 7), hazard=st.floats(0.001, 0.999), seed=st.integers(0, 1000))
 def test_filter_equals_the_enumeration_of_all_segmentations(kind, n, hazard, seed):
     torch.manual_seed(seed)
-    labels, vectors = torch.randint(2, (1, n)), torch.randn(2, 1, n, 4).double()
-    learner, x, y = {
-        "alpaca": (randomised(moca.ALPaCA(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), 3, 4, noise=2)), *vectors),
-        "pcoc": (randomised(moca.PCOC(nn.Linear(4, 2), 2, n_way=2, noise=2, count=1)), vectors[0], labels),
-        "cnp": (frozen(moca.CNP(4)), 10 * vectors[0], labels),
-        "lstm": (frozen(moca.LSTMLearner()), *vectors),
-        "known classes": (known_classes(), vectors[0], labels),
-        "forecaster": (moca.Forecaster().double(), torch.rand(1, n, 12).double(), 0.1 * vectors[1]),
-    }[kind]
+    learner, x, y = learner_and_stream(kind, n)
     with torch.no_grad():
         trace = moca.run_filter(learner, x, y, hazard, seeded())
         loss, belief = enumerate_segmentations(learner, x, y, hazard)
     assert trace.losses()[0, -1].item() == pytest.approx(loss, abs=1e-9)
-    torch.testing.assert_close(trace.after[0, -1].exp(), belief)
+    torch.testing.assert_close(trace.log_posterior[0, -1].exp(), belief)
 
 
 @pytest.mark.parametrize(
@@ -110,12 +118,7 @@ def test_worked_values(learner, x, y, expected_losses, expected_belief):
     x, y = torch.tensor([x]).double()[..., None], torch.tensor([y])
     trace = moca.run_filter(learner, x, y, 0.1, seeded())
     assert trace.losses()[0].tolist() == pytest.approx(expected_losses, abs=2e-6)
-    assert trace.after[0, -1].exp().tolist() == pytest.approx(expected_belief, abs=2e-6)
-
-
-def test_the_fields_terms_name_the_same_things():
-    trace = moca.run_filter(alpaca(), *level_shifts(3), 0.1, seeded())
-    assert trace.log_prior is trace.before and trace.log_posterior is trace.after and moca.Guess is filter.Predictive
+    assert trace.log_posterior[0, -1].exp().tolist() == pytest.approx(expected_belief, abs=2e-6)
 
 
 def test_alpacas_rank_one_updates_equal_the_batch_posterior():
@@ -154,7 +157,7 @@ def test_online_filter_follows_the_exact_one(n_hypotheses, tolerance):
         assert len(weights) <= n_hypotheses and not predictions.requires_grad
         chance = weights @ learner.log_likelihood(predictions[None], y_t[None])[0].exp()
         found.append([-chance.log(), online.update(x_t, y_t)])
-    exact = torch.stack([trace.losses()[0], trace.after[0, :, 0].exp()], 1)
+    exact = torch.stack([trace.losses()[0], trace.log_posterior[0, :, 0].exp()], 1)
     assert ((torch.tensor(found, dtype=torch.float64) - exact).abs().mean(0) < tolerance).all()
 
 
@@ -166,11 +169,86 @@ def test_a_missing_label_moves_the_belief_but_no_state():
     assert (weights @ predictions[:, 0, 0]).item() == pytest.approx(0.75**2 * 1.5)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_label_is_predicted_and_not_learned_from(kind):
+    learner, x, y = learner_and_stream(kind, 5)
+    gappy = y.double().index_fill(1, torch.tensor(2), math.nan)
+    trace = moca.run_filter(learner, x.repeat(2, 1, 1), torch.cat([gappy, y]), 0.2, seeded())
+    whole = moca.run_filter(learner, x, y, 0.2, seeded())
+    torch.testing.assert_close(trace.losses()[1], whole.losses()[0])  # the other stream of the batch is untouched
+    torch.testing.assert_close(trace.predictions[0, :3], whole.predictions[0, :3])
+    assert trace.losses()[0, 2].item() == pytest.approx(0, abs=1e-12)
+
+    with_nan, with_none = moca.Online(learner, 0.2), moca.Online(learner, 0.2)
+    for t in range(5):
+        expected = with_none.update(x[0, t], None if t == 2 else y[0, t])
+        assert with_nan.update(x[0, t], gappy[0, t]) == pytest.approx(expected)
+        assert trace.log_posterior[0, t, 0].exp().item() == pytest.approx(expected)
+
+    trace.losses().sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in learner.parameters() if weight.grad is not None)
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "message"),
+    [(math.nan, 1, "An input is NaN"), (math.inf, 1, "An input"), (1, math.inf, "A label is inf")],
+)
+def test_any_other_number_that_is_not_finite_is_refused_and_leaves_the_filter_as_it_was(x, y, message):
+    x, y = (torch.full((1, 1, 1), value).double() for value in (x, y))
+    with pytest.raises(ValueError, match=message):
+        moca.run_filter(alpaca(), x, y, 0.1, seeded())
+    online, one = moca.Online(alpaca(), 0.1), torch.ones(1).double()
+    with pytest.raises(ValueError, match=message):
+        online.update(x[0, 0], y[0, 0])
+    assert online.update(one, one) == 1
+
+
+def test_online_takes_a_new_hazard_between_steps():
+    online, one = moca.Online(alpaca(), 0.25, n_hypotheses=2), torch.ones(1).double()
+    for hazard, expected in [(0.25, [0.25, 0.75]), (0.5, [0.5, 0.5]), (0, [1])]:
+        online.hazard = hazard
+        online.update(one, one)
+        assert online.predict(one).weights.tolist() == pytest.approx(expected)
+
+
+SETTINGS = [
+    (lambda **kw: moca.ALPaCA(nn.Identity(), 1, **kw), "noise", 0.3),
+    (lambda **kw: moca.PCOC(nn.Identity(), 1, 2, **kw), "noise", 0.3),
+    (lambda **kw: moca.PCOC(nn.Identity(), 1, 2, **kw), "count", 3),
+    (lambda **kw: moca.KnownClasses(2, 3, **kw), "n_way", 3),
+    (moca.LSTMLearner, "output", "tanh"),
+    (moca.Forecaster, "hazard", 0.3),
+]
+
+
+@pytest.mark.parametrize(("build", "name", "value"), SETTINGS)
+def test_a_setting_is_saved_with_the_weights(build, name, value, tmp_path):
+    torch.save(nn.ModuleList([build(**{name: value})]).state_dict(), tmp_path / "saved.pt")
+    state, loaded = torch.load(tmp_path / "saved.pt", weights_only=True), nn.ModuleList([build()])
+    loaded.load_state_dict(state)
+    assert getattr(loaded[0], name) == value and state.keys() == loaded.state_dict().keys()
+
+
+@pytest.mark.parametrize(("build", "name", "value"), SETTINGS)
+def test_a_state_without_settings_loads_and_leaves_them_as_built(build, name, value):
+    learner = build(**{name: value})
+    learner.load_state_dict(dict(build().named_parameters()))
+    assert getattr(learner, name) == value
+
+
+def test_a_noise_that_is_made_a_parameter_is_saved_as_one():
+    learned, loaded = alpaca(), alpaca()
+    learned.noise, loaded.noise = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(1.0))
+    loaded.load_state_dict(learned.state_dict())
+    assert loaded.noise.requires_grad and loaded.noise == 0.5
+
+
 def test_belief_stays_normalised_under_extreme_likelihoods():
-    before, after = filter.beliefs(-1e4 * torch.rand(1000, 1000), 0.01)
-    for belief in (before, after):
-        torch.testing.assert_close(belief.exp().sum(1), torch.ones(1000))
-        assert not belief.exp().triu(1).any()
+    n_steps = 1000
+    log_y = -1e4 * torch.rand(1, n_steps * (n_steps + 1) // 2)
+    for log_belief in filter.beliefs(log_y, n_steps, 0.01, moca.filter_step):
+        totals = [row.exp().sum() for row in log_belief[0].split(list(range(1, n_steps + 1)))]
+        torch.testing.assert_close(torch.stack(totals), torch.ones(n_steps))
 
 
 @pytest.fixture
@@ -201,7 +279,7 @@ def test_prefix_sums_give_the_step_by_step_filters_loss_belief_and_gradient(stre
     fast_loss = -fast.log_probabilities[range(13), stream.y]
     trace = moca.run_filter(cnp, stream.x[None], stream.y[None], 0.2, seeded())
     loss = trace.losses()[0]
-    torch.testing.assert_close((fast_loss, fast.log_belief), (loss, trace.after[0]))
+    torch.testing.assert_close((fast_loss, fast.log_belief), (loss, trace.log_posterior[0]))
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), cnp.parameters()) for each in (fast_loss, loss)))
 
 
@@ -214,6 +292,13 @@ def test_no_prediction_is_changed_by_its_own_label_or_a_later_point(rule, t, str
     first, second = (moca.classify(cnp, each, rule, seeded()).log_probabilities for each in (stream, other))
     torch.testing.assert_close(first[: t + 1], second[: t + 1], atol=1e-12, rtol=0)
     assert not torch.allclose(first[t + 1], second[t + 1])
+
+
+@pytest.mark.parametrize("rule", ["hazard_0.2", "uniform", "everything", "oracle", "window_3"])
+def test_a_batch_of_streams_equals_each_stream_alone(rule, stream):
+    cnp, pieces, generator = moca.CNP(5).double(), [stream.piece(0, 8), stream.piece(5, 13)], seeded()
+    alone = torch.stack([moca.classify(cnp, piece, rule, generator).log_probabilities for piece in pieces])
+    torch.testing.assert_close(moca.classify(cnp, streams.stack(pieces), rule, seeded()).log_probabilities, alone)
 
 
 def test_networks_have_the_studys_sizes():
@@ -272,7 +357,7 @@ def test_the_forecaster_reads_no_later_frame_and_treats_both_balls_alike():
 @pytest.mark.parametrize("output", ["tanh", "position"])
 def test_the_studys_other_outputs_give_moves_too(output):
     learner, plain, x = moca.LSTMLearner(output), moca.LSTMLearner(), torch.rand(2, 4)
-    plain.load_state_dict(learner.state_dict())
+    plain.load_state_dict(dict(learner.named_parameters()))
     raw, found = (each.predict(each.prior(2, seeded()), x).predictions for each in (plain, learner))
     torch.testing.assert_close(found, raw.tanh() if output == "tanh" else balls.BOX * (raw - x[:, None]))
 
@@ -286,8 +371,8 @@ def test_the_bayes_filter_has_the_known_losses(generator):
 
 def test_the_shipped_alpaca_is_near_the_bayes_filter_and_not_below_it(generator):
     state, about = storage.shipped_weights("moca/sinusoid/alpaca")
-    learner = moca.ALPaCA(moca.curve_encoder(about["n_features"]), about["n_features"], noise=sinusoids.NOISE)
-    learner.load_state_dict({name: value for name, value in state.items() if name != "hazard"})
+    learner = moca.curve_learner(about["n_features"])
+    learner.load_state_dict(state)
     x, y, *_ = sinusoids.sample(30, 100, 0.1, generator)
     with torch.no_grad():
         gap = moca.run_filter(learner, x, y, 0.1, generator).losses() - moca.bayes_losses(x, y, 0.1)
@@ -304,3 +389,32 @@ def test_an_untrained_gaussian_filter_gets_996_of_the_studys_test_points(real):
             trace = moca.run_filter(learner, x[None], y[None], 1 / 12, seeded())
         right += int((trace.log_probabilities()[0].argmax(1) == y).sum())
     assert right == 996
+
+
+@pytest.fixture
+def study_server(server, monkeypatch):
+    """Serves small files of the study's form, under their own hashes."""
+    task, simulations = (torch.ones(2, 20), torch.arange(2)), (torch.ones(2, 100, 4),)
+    for name, content in (dict.fromkeys(streams.FILES, [task]) | dict.fromkeys(balls.FILES, simulations)).items():
+        torch.save(content, server.folder / name)
+        monkeypatch.setitem(study_files.SHA256, name, hashlib.sha256((server.folder / name).read_bytes()).hexdigest())
+    monkeypatch.setattr(study_files, "URL", server.url)
+    monkeypatch.setattr(study_files, "_WEIGHTS_URL", server.url)
+    return server
+
+
+@pytest.mark.parametrize("load", [streams.load_streams, balls.load_simulations])
+def test_auto_downloads_the_studys_files_and_generates_data_only_when_offline(load, study_server, monkeypatch):
+    with monkeypatch.context() as offline:
+        offline.setenv("FSLKIT_OFFLINE", "1")
+        assert not load("auto").from_study
+    assert load("auto").from_study
+
+
+def test_a_download_with_another_hash_is_refused(study_server):
+    for name in (balls.FILES[0], "weights_lstm.pt"):
+        (study_server.folder / name).write_bytes(b"not the study's")
+    with pytest.raises(sources.DataUnavailable, match="checksum"):
+        balls.load_simulations("auto")
+    with pytest.raises(sources.DataUnavailable, match="checksum"):
+        study_files.load_weights("weights_lstm.pt")

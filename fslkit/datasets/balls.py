@@ -36,13 +36,18 @@ class Simulations(NamedTuple):
 
 
 def load_simulations(dataset: str = "auto", repaired: bool = False) -> Simulations:
-    """Load "study" for the study's files, "generated" for its recipe, or "auto" for the files if they are on disk."""
+    """Load "study" for the study's files, "generated" for its recipe, or "auto" for the files if they can be had."""
     if repaired and dataset == "study":
         raise ValueError("repaired=True is not allowed with dataset='study', whose files come from the old simulator.")
-    if not repaired and study_files.wanted(dataset, *FILES):
-        train, test = (study_files.load(name)[0].float() for name in FILES)
-        return Simulations(train, test, _STUDY_RADIUS, "the study's simulations", from_study=True)
+    return study_files.choose("generated" if repaired else dataset, _study, lambda: _generated(repaired))
 
+
+def _study() -> Simulations:
+    train, test = (study_files.load(name)[0].float() for name in FILES)
+    return Simulations(train, test, _STUDY_RADIUS, "the study's simulations", from_study=True)
+
+
+def _generated(repaired: bool) -> Simulations:
     generator = torch.Generator().manual_seed(0)
     position, velocity, radius, gravity = random_starts(_N_TEST + _N_TRAIN, generator)
     frames = simulate(position, velocity, radius, gravity, repaired=repaired).float()

@@ -50,11 +50,13 @@ class Streams(NamedTuple):
 
 
 def load_streams(dataset: str = "auto") -> Streams:
-    """Load "study" for the study's files, "generated" for its recipe, or "auto" for the files if they are on disk."""
-    if study_files.wanted(dataset, *FILES):
+    """Load "study" for the study's files, "generated" for its recipe, or "auto" for the files if they can be had."""
+
+    def study() -> Streams:
         train, test = (join(study_files.load(name)) for name in FILES)
         return Streams(train, test, "the study's streams", from_study=True)
-    return generate_streams(torch.Generator().manual_seed(0))
+
+    return study_files.choose(dataset, study, lambda: generate_streams(torch.Generator().manual_seed(0)))
 
 
 def generate_streams(generator: torch.Generator) -> Streams:
@@ -111,6 +113,18 @@ def hold_out(stream: Stream, n_tasks: int) -> tuple[Stream, Stream, Tensor]:
     _, point_ids = stream.x.unique(dim=0, return_inverse=True)  # equal points share an id
     unseen = ~torch.isin(point_ids[cut:], point_ids[:cut])
     return stream.piece(0, cut), stream.piece(cut, len(stream.y)), unseen
+
+
+def by_task(scores: Tensor, stream: Stream, only: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Average points' scores (..., t) within each task. Returns the means (..., task) and the tasks' sizes (task,).
+
+    `only` (t,) marks the points that count. A task with none is left out.
+    """
+    counted = slice(None) if only is None else only
+    task_of_point = (stream.run_length == 0).cumsum(0)[counted]
+    _, tasks, sizes = task_of_point.unique(return_inverse=True, return_counts=True)
+    totals = scores.new_zeros(*scores.shape[:-1], len(sizes)).index_add(-1, tasks, scores[..., counted])
+    return totals / sizes, sizes
 
 
 def random_run_lengths(n_streams: int, length: int, hazard: float, generator: torch.Generator) -> Tensor:

@@ -1,13 +1,16 @@
 """The data and weights of Swapnil Ahlawat's MOCA study. They state no licence, so the kit reads them and ships none."""
 
 import hashlib
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from fslkit.datasets import _downloads, sources
 
+T = TypeVar("T")
 REPOSITORY = "swapnil-ahlawat/Continuous_Meta-Learning_Without_Tasks"
 _COMMIT_URL = f"https://raw.githubusercontent.com/{REPOSITORY}/d9022957ea052f4daf3755013ad25b09ec4325b0"
 URL = f"{_COMMIT_URL}/datasets"
@@ -31,13 +34,27 @@ _WEIGHTS_SHA256 = {
     "weights_trainOnEverything.pt": "ca6d313769849c9b9865985434b67ed6c71bbd76128c98bd435e08c5076bf86f",
 }
 
+# The study's released models, by the kit's names for them.
+CNP_WEIGHTS = {
+    **{f"hazard_{percent / 100:g}": f"weights_MOCA_{percent}.pt" for percent in (1, 5, 10, 25, 50)},
+    "uniform": "weights_MOCA_Uniform_B.pt",
+    "everything": "weights_trainOnEverything.pt",
+    "oracle": "weights_oracle.pt",
+}
+LSTM_WEIGHTS = {"moca": "weights_MOCA_lstm.pt", "baseline": "weights_lstm.pt"}
+_KIT_KEYS = {  # from the study's names for its layers
+    r"^baseModel\.": "",
+    r"^(mlp1|encoder)\.layers": "encoder",
+    r"^(mlp2|decoder)\.layers": "decoder",
+    r"^lstm\.(.*)_l0": r"cell.\1",
+}
 
-def wanted(dataset: str, *names: str) -> bool:
-    """Whether `dataset` means the study's files: "study" always does, and "auto" when they are on disk."""
-    at_hand = all(sources.find(f"moca-study/{name}") for name in names)
-    if dataset == "auto" and not at_hand:
-        print("The study's files are not on disk, so the data is generated. dataset='study' downloads them.")
-    return {"study": True, "auto": at_hand, "generated": False}[dataset]
+
+def choose(dataset: str, study: Callable[[], T], generated: Callable[[], T]) -> T:
+    """Load the "study" or the "generated" data. "auto" is the study's, or generated if that cannot be downloaded."""
+    if dataset == "auto":
+        return sources.real_or_stand_in(study, generated)
+    return {"study": study, "generated": generated}[dataset]()
 
 
 def load(name: str) -> Any:
@@ -45,12 +62,21 @@ def load(name: str) -> Any:
     return _load(f"moca-study/{name}", f"{URL}/{name}", SHA256[name])
 
 
-def load_weights(name: str, may_download: bool) -> dict[str, torch.Tensor]:
-    """The state dict of one of the study's released models, under the study's own keys."""
-    file = f"moca-study/weights/{name}"
-    if not may_download and not sources.find(file):
-        raise sources.DataUnavailable(f"{file} is not on disk. dataset='study' downloads it.")
-    return _load(file, f"{_WEIGHTS_URL}/{name}", _WEIGHTS_SHA256[name])
+def load_weights(name: str) -> dict[str, torch.Tensor]:
+    """The state dict in one of the study's released files, downloaded if need be, under the kit's names for layers."""
+    state = _load(f"moca-study/weights/{name}", f"{_WEIGHTS_URL}/{name}", _WEIGHTS_SHA256[name])
+    for pattern, replacement in _KIT_KEYS.items():
+        state = {re.sub(pattern, replacement, key): tensor for key, tensor in state.items()}
+    return state
+
+
+def released(files: Mapping[str, str], notice: Callable[[str], object]) -> dict[str, dict[str, torch.Tensor]]:
+    """`load_weights` for each model of `CNP_WEIGHTS` or `LSTM_WEIGHTS`. With no network it gives none, and a notice."""
+    try:
+        return {name: load_weights(file) for name, file in files.items()}
+    except sources.NoNetwork as error:
+        notice(f"The study's released weights are left out. {error}")
+        return {}
 
 
 def _load(file: str, url: str, checksum: str) -> Any:

@@ -2,7 +2,7 @@
 
 from fslkit.moca.alpaca import ALPaCA
 from fslkit.moca.cnp import CNP, classify
-from fslkit.moca.filter import Guess, Learner, Predictive, Trace, run_filter
+from fslkit.moca.filter import Learner, Predictive, Trace, filter_step, run_filter
 from fslkit.moca.forecaster import Forecaster
 from fslkit.moca.known_classes import KnownClasses
 from fslkit.moca.lstm import LSTMLearner, forecast, predict_moves
@@ -10,14 +10,13 @@ from fslkit.moca.online import Mixture, Online
 from fslkit.moca.pcoc import PCOC, image_encoder
 from fslkit.moca.predictive import predictive_bands
 from fslkit.moca.simple_forecasts import simple_forecasts
-from fslkit.moca.sinusoid import bayes_losses, curve_encoder
+from fslkit.moca.sinusoid import bayes_losses, curve_encoder, curve_learner
 
 __all__ = [
     "CNP",
     "PCOC",
     "ALPaCA",
     "Forecaster",
-    "Guess",
     "KnownClasses",
     "LSTMLearner",
     "Learner",
@@ -28,6 +27,8 @@ __all__ = [
     "bayes_losses",
     "classify",
     "curve_encoder",
+    "curve_learner",
+    "filter_step",
     "forecast",
     "image_encoder",
     "predict_moves",

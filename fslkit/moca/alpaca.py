@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fslkit.moca.filter import Predictive
+from fslkit.moca.layers import ModuleWithSettings
 
 
-class ALPaCA(nn.Module):
+class ALPaCA(ModuleWithSettings):
     """A `Learner` for y = Kᵀφ(x) + noise, whose prior over K has mean C₀Q₀ and row covariance C₀.
 
     `encoder` maps inputs (stream, ...) to features φ (stream, n_features). Labels are (stream, n_outputs), and `noise`
@@ -18,6 +19,8 @@ class ALPaCA(nn.Module):
     The encoder, Q₀ and C₀ are learned, and C₀ starts at spread² · I. Start it broad: a learner that is too sure of
     itself learns to stop adapting instead.
     """
+
+    settings = ("noise",)
 
     def __init__(
         self, encoder: nn.Module, n_features: int, n_outputs: int = 1, noise: float = 0.05, spread: float = 1.0

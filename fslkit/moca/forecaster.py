@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit.datasets.balls import BOX
-from fslkit.moca import filter
-from fslkit.moca._layers import mlp
+from fslkit.moca.filter import Filter, Predictive, Step, filter_step
+from fslkit.moca.layers import ModuleWithSettings, mlp
 
 HIDDEN = 24  # the width of each ball's GRU state
 CODE = 48  # the width of an encoded input
@@ -37,12 +37,14 @@ _CORRECTION_SCALE = 0.05  # keeps an untrained decoder's means close to what `GA
 _MOVE_SCALE = 2.5  # brings a move to about unit size
 
 
-class Forecaster(nn.Module):
+class Forecaster(ModuleWithSettings):
     """A `Learner` whose input is the positions and the last two moves (stream, 12), and whose label is the next move.
 
     Both balls go through the same weights. A state is a GRU's for each ball, and a prediction is a mixture of Gaussians
     for each coordinate. A second head reads the belief's mean state, and gives the mean of the next 90 frames at once.
     """
+
+    settings = ("hazard",)
 
     def __init__(self, hazard: float = 0.01):
         super().__init__()
@@ -60,7 +62,7 @@ class Forecaster(nn.Module):
         """The learned first state for each ball, as (stream, 1, 2 · HIDDEN)."""
         return self.start.repeat(_N_BALLS).expand(n_streams, 1, -1)
 
-    def predict(self, states: Tensor, x: Tensor) -> filter.Predictive:
+    def predict(self, states: Tensor, x: Tensor) -> Predictive:
         """Predictions are (stream, run_length, coordinate, 3, component): a log weight, a mean and a log σ."""
         code = self.encoder(_features(x))[:, None] + self.recall(states.unflatten(2, (_N_BALLS, HIDDEN)))
         outputs = self.decoder(code).view(*states.shape[:2], _N_COORDINATES, _N_OUTPUTS, -1)
@@ -75,7 +77,7 @@ class Forecaster(nn.Module):
 
         log_std = 5.5 * (raw_std + 0.3).sigmoid() - 6  # σ lies between 0.0025 and 0.6
         log_weight = (2 * logits).log_softmax(3)
-        return filter.Predictive(torch.stack([log_weight, mean, log_std], 3), states)
+        return Predictive(torch.stack([log_weight, mean, log_std], 3), states)
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The mixture's log density of the move y (stream, 4), summed over coordinates: (stream, run_length)."""
@@ -93,7 +95,7 @@ class Forecaster(nn.Module):
         hidden = self.cell(gru_input.flatten(0, 2), states.reshape(-1, HIDDEN))
         return hidden.view(states.shape)
 
-    def forward(self, given: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def forward(self, given: Tensor, generator: torch.Generator, step: Step = filter_step) -> tuple[Tensor, Tensor]:
         """Filter positions (simulation, frame, 4).
 
         Returns the loss of each move after the first two (simulation, frame - 3), and from each frame after the first
@@ -102,57 +104,51 @@ class Forecaster(nn.Module):
         x = _inputs(given)
         n_steps = x.shape[1]
         losses, mean_states = [], []
-        hypotheses = filter.start(self, len(given), generator)
+        running = Filter(self, len(given), self.hazard, generator, step)
         for t in range(n_steps):
-            belief = hypotheses.log_belief.exp()
-            mean_states.append((belief[..., None] * hypotheses.states).sum(1))
+            belief = running.log_belief.exp()
+            mean_states.append((belief[..., None] * running.states).sum(1))
             if t + 1 < n_steps:
                 next_move = x[:, t + 1, _LAST_MOVE]
-                hypotheses, loss = self._step(hypotheses, x[:, t], next_move, generator)
-                losses.append(loss)
+                point = running.advance(self.predict(running.states, x[:, t]), x[:, t], next_move)
+                losses.append(point.losses())
 
         head_input = torch.cat([_features(x), _own_then_other(torch.stack(mean_states, 1))], 3)
         by_ball = self.head(head_input).unflatten(3, (N_AHEAD, 2))  # (simulation, t, ball, frame ahead, 2)
         centred = by_ball.transpose(2, 3).flatten(3)
         return torch.stack(losses, 1), 0.5 + 0.25 * centred  # from -2..2 back to the box's 0..1
 
-    def mean_forecast(self, given: Tensor, generator: torch.Generator) -> Tensor:
+    def mean_forecast(self, given: Tensor, generator: torch.Generator, step: Step = filter_step) -> Tensor:
         """Continue positions (simulation, frame, 4) by the expected positions of the next 90 frames."""
-        _, forecasts = self(given, generator)
+        _, forecasts = self(given, generator, step)
         return torch.cat([given, forecasts[:, -1]], 1)
 
-    def sample_forecast(self, given: Tensor, n_frames: int, generator: torch.Generator) -> Tensor:
+    def sample_forecast(
+        self, given: Tensor, n_frames: int, generator: torch.Generator, step: Step = filter_step
+    ) -> Tensor:
         """Continue positions (simulation, frame, 4) to `n_frames` in all, with one possible future."""
         positions = list(given.unbind(1))
-        hypotheses = filter.start(self, len(given), generator)
+        running = Filter(self, len(given), self.hazard, generator, step)
         for t in range(2, n_frames - 1):
             x = _inputs(torch.stack(positions[t - 2 : t + 1], 1))[:, 0]
+            predictive = self.predict(running.states, x)
             if t + 1 == len(positions):  # past the given frames
-                positions.append(positions[t] + self._sample_move(hypotheses, x, generator) / BOX)
-            move = BOX * (positions[t + 1] - positions[t])
-            hypotheses, _ = self._step(hypotheses, x, move, generator)
+                sampled = _sample_move(running.log_prior(predictive), predictive.predictions, generator)
+                positions.append(positions[t] + sampled / BOX)
+            running.advance(predictive, x, BOX * (positions[t + 1] - positions[t]))
 
-            log_belief = hypotheses.log_belief[:, :LONGEST].log_softmax(1)
-            hypotheses = filter.Hypotheses(log_belief, hypotheses.states[:, :LONGEST])
+            running.log_belief = running.log_belief[:, :LONGEST].log_softmax(1)
+            running.states = running.states[:, :LONGEST]
         return torch.stack(positions, 1)
 
-    def _sample_move(self, hypotheses: filter.Hypotheses, x: Tensor, generator: torch.Generator) -> Tensor:
-        """Draw a run length and a component, and return its mean (stream, 4). Its noise too would build up."""
-        predictions = self.predict(hypotheses.states, x).predictions
-        streams = torch.arange(len(x), device=x.device)
-        run_length = _sample_index(hypotheses.log_belief, generator)
-        log_weight, mean, _ = predictions[streams, run_length].unbind(2)
-        component = _sample_index(log_weight, generator)
-        return mean.gather(2, component[..., None])[..., 0]
 
-    def _step(
-        self, hypotheses: filter.Hypotheses, x: Tensor, y: Tensor, generator: torch.Generator
-    ) -> tuple[filter.Hypotheses, Tensor]:
-        """One step of the filter. Returns the next hypotheses, and the loss -log p(y | x, the past) as (stream,)."""
-        predictions = self.predict(hypotheses.states, x).predictions
-        log_joint = hypotheses.log_belief + self.log_likelihood(predictions, y)
-        posterior = filter.Hypotheses(log_joint.log_softmax(1), self.update(hypotheses.states, x, y))
-        return filter.advance(self, posterior, self.hazard, generator), -log_joint.logsumexp(1)
+def _sample_move(log_belief: Tensor, predictions: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a run length and a component, and return its mean (stream, 4). Drawing its noise too would build up."""
+    streams = torch.arange(len(log_belief), device=log_belief.device)
+    run_length = _sample_index(log_belief, generator)
+    log_weight, mean, _ = predictions[streams, run_length].unbind(2)
+    component = _sample_index(log_weight, generator)
+    return mean.gather(2, component[..., None])[..., 0]
 
 
 def _inputs(positions: Tensor) -> Tensor:

@@ -7,15 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit.moca.filter import Predictive
+from fslkit.moca.layers import ModuleWithSettings
 
 
-class KnownClasses(nn.Module):
+class KnownClasses(ModuleWithSettings):
     """A `Learner` whose prior is a learned pool of Gaussian classes. A task gives each label to one of them.
 
     It is PCOC with a mixture in place of the one Gaussian prior. A state holds, for each label, the log-posterior over
     the pool. A point comes from its label's class, or with a small learned chance from any class, so that one stray
     point does not end a task. Inputs are (stream, n_features), and labels are class numbers (stream,).
     """
+
+    settings = ("n_way",)
 
     def __init__(self, n_features: int, n_classes: int, n_way: int = 2):
         super().__init__()
@@ -49,11 +52,12 @@ class KnownClasses(nn.Module):
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The log-probability of the true label y (stream,), as (stream, run_length)."""
-        return predictions.take_along_dim(y[:, None, None], -1)[..., 0]
+        return predictions.take_along_dim(y.long()[:, None, None], -1)[..., 0]
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Bayes' rule over the pool, for the label y alone. `predict` normalises the result."""
-        by_label = F.one_hot(y, self.n_way)[..., None] * self._log_density(x)[:, None]  # (stream, n_way, n_classes)
+        one_hot = F.one_hot(y.long(), self.n_way)
+        by_label = one_hot[..., None] * self._log_density(x)[:, None]  # (stream, n_way, n_classes)
         return states + by_label.flatten(1)[:, None]
 
     def _log_density(self, x: Tensor) -> Tensor:

@@ -5,36 +5,44 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit.datasets.balls import BOX
-from fslkit.moca import filter
-from fslkit.moca._layers import mlp
+from fslkit.moca.filter import Filter, Learner, Predictive, Step, filter_step
+from fslkit.moca.layers import ModuleWithSettings, mlp
 
 HIDDEN = 64  # the width of the LSTM's hidden state, and of its cell state
 CODE = 8  # the width of an encoded position
 COORDINATES = 4  # x and y of two balls
+OUTPUTS = ("move", "tanh", "position")
 _SMALLEST_SQUARED_ERROR = 1e-12
 
 
-class LSTMLearner(nn.Module):
+class LSTMLearner(ModuleWithSettings):
     """Predicts the next move from the position. A state is the LSTM's hidden and cell states, and the last move.
 
     `output` says what the decoder gives: the "move", the move through a "tanh", or the next "position".
     """
 
+    settings = ("output_index",)
+
     def __init__(self, output: str = "move"):
         super().__init__()
-        if output not in ("move", "tanh", "position"):
+        if output not in OUTPUTS:
             raise ValueError(f"output={output!r} is not allowed: it must be one of move, tanh, position.")
-        self.output = output
+        self.output_index = OUTPUTS.index(output)
         self.encoder = mlp(COORDINATES, 8, 16, CODE)
         self.cell = nn.LSTMCell(CODE + COORDINATES, HIDDEN)
         self.decoder = mlp(HIDDEN + CODE, 128, COORDINATES)
+
+    @property
+    def output(self) -> str:
+        """What the decoder gives."""
+        return OUTPUTS[self.output_index]
 
     def prior(self, n_streams: int, generator: torch.Generator) -> Tensor:
         """As in the study: fresh Gaussian noise for the LSTM, and no last move."""
         noise = torch.randn(n_streams, 1, 2 * HIDDEN, generator=generator).to(self.cell.weight_hh)
         return F.pad(noise, (0, COORDINATES))
 
-    def predict(self, states: Tensor, x: Tensor) -> filter.Predictive:
+    def predict(self, states: Tensor, x: Tensor) -> Predictive:
         """Predictions are moves (stream, run_length, 4). The LSTM takes its step here; `update` only adds the move."""
         n_streams, n_run_lengths = states.shape[:2]
 
@@ -51,7 +59,7 @@ class LSTMLearner(nn.Module):
 
         states = torch.cat([hidden, cell], 1)
         axes = (n_streams, n_run_lengths)
-        return filter.Predictive(moves.unflatten(0, axes), states.unflatten(0, axes))
+        return Predictive(moves.unflatten(0, axes), states.unflatten(0, axes))
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The study's inverse squared error, which is no density. The floor keeps an exact hit finite."""
@@ -64,40 +72,42 @@ class LSTMLearner(nn.Module):
         return torch.cat([states, last_move], -1)
 
 
-def predict_moves(learner: filter.Learner, x: Tensor, hazard: float, generator: torch.Generator) -> Tensor:
+def predict_moves(
+    learner: Learner, x: Tensor, hazard: float, generator: torch.Generator, step: Step = filter_step
+) -> Tensor:
     """From true positions (simulation, frame, 4), predict each move one frame ahead: (simulation, frame - 1, 4).
 
     A hazard of 0 gives the baseline that conditions on everything.
     """
-    _, moves = _roll_out(learner, x, x.shape[1], hazard, generator)
-    return moves
+    return torch.stack(_follow(Filter(learner, len(x), hazard, generator, step), x), 1)
 
 
 def forecast(
-    learner: filter.Learner, given: Tensor, n_frames: int, hazard: float, generator: torch.Generator
+    learner: Learner, given: Tensor, n_frames: int, hazard: float, generator: torch.Generator, step: Step = filter_step
 ) -> Tensor:
     """Continue positions (simulation, frame, 4) to `n_frames` in all, taking each predicted move for the true one."""
-    positions, _ = _roll_out(learner, given, n_frames, hazard, generator)
-    return positions
-
-
-def _roll_out(
-    learner: filter.Learner, given: Tensor, n_frames: int, hazard: float, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """Returns positions and predicted moves. Positions are in boxes, and moves in the simulator's units."""
+    running = Filter(learner, len(given), hazard, generator, step)
+    _follow(running, given)
     positions = list(given.unbind(1))
-    mean_moves = []
-    hypotheses = filter.start(learner, len(given), generator)
-    for t in range(n_frames - 1):
-        hypotheses, predictions = filter.predict(learner, hypotheses, positions[t])
-        belief = hypotheses.log_belief.exp()
-        mean_move = (belief[..., None] * predictions).sum(1)
-        mean_moves.append(mean_move)
+    while len(positions) < n_frames:
+        position = positions[-1]
+        predictive = learner.predict(running.states, position)
+        move = _mean(running.log_prior(predictive), predictive.predictions)
+        positions.append(position + move / BOX)
+        running.advance(predictive, position, BOX * (positions[-1] - position))
+    return torch.stack(positions, 1)
 
-        if t + 1 == len(positions):  # past the given frames, the prediction stands in for the truth
-            positions.append(positions[t] + mean_move / BOX)
 
-        move = BOX * (positions[t + 1] - positions[t])
-        hypotheses = filter.update(learner, hypotheses, predictions, positions[t], move)
-        hypotheses = filter.advance(learner, hypotheses, hazard, generator)
-    return torch.stack(positions, 1), torch.stack(mean_moves, 1)
+def _follow(running: Filter, positions: Tensor) -> list[Tensor]:
+    """Show the filter true positions (simulation, frame, 4). Returns its prediction (simulation, 4) of each move."""
+    moves = BOX * positions.diff(dim=1)  # positions are in boxes, and moves in the simulator's units
+    predicted = []
+    for position, move in zip(positions[:, :-1].unbind(1), moves.unbind(1), strict=True):
+        point = running.advance(running.learner.predict(running.states, position), position, move)
+        predicted.append(_mean(point.log_prior, point.predictions))
+    return predicted
+
+
+def _mean(log_belief: Tensor, moves: Tensor) -> Tensor:
+    """The belief's weighted mean of moves (simulation, run_length, 4)."""
+    return (log_belief.exp()[..., None] * moves).sum(1)

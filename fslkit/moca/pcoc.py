@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit.moca.filter import Predictive
+from fslkit.moca.layers import ModuleWithSettings
 
 
-class PCOC(nn.Module):
+class PCOC(ModuleWithSettings):
     """A `Learner` in which features z = φ(x) scatter around their class's unknown mean, with variance `noise`.
 
     It models its inputs, so the filter can notice a switch before the label arrives. `encoder` maps inputs
@@ -19,6 +20,8 @@ class PCOC(nn.Module):
     precision Λ, and that over the classes' frequencies is a Dirichlet with counts α. The encoder, q₀ and Λ₀ are
     learned. α₀ is `count`, whose default is large enough to keep the classes equally likely.
     """
+
+    settings = ("noise", "count")
 
     def __init__(self, encoder: nn.Module, n_features: int, n_way: int, noise: float = 0.05, count: float = 2e4):
         super().__init__()
@@ -52,13 +55,13 @@ class PCOC(nn.Module):
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The log-probability of the true class y (stream,), as (stream, run_length)."""
-        return predictions.take_along_dim(y[:, None, None], -1)[..., 0]
+        return predictions.take_along_dim(y.long()[:, None, None], -1)[..., 0]
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """For the class y alone: q ← q + z/noise, Λ ← Λ + 1/noise and α ← α + 1."""
         z_and_one = F.pad(self.encoder(x), (0, 1), value=1.0)
         increment = F.pad(z_and_one / self.noise, (0, 1), value=1.0)
-        by_class = F.one_hot(y, len(self.q))[..., None] * increment[:, None]  # (stream, n_way, n_features + 2)
+        by_class = F.one_hot(y.long(), len(self.q))[..., None] * increment[:, None]  # (stream, n_way, n_features + 2)
         return states + by_class.flatten(1)[:, None]
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fslkit.datasets import sinusoids
-from fslkit.moca._layers import mlp
+from fslkit.moca.alpaca import ALPaCA
+from fslkit.moca.layers import mlp
 
 _WIDTH = 128  # of the encoder's hidden layers
 
@@ -28,6 +29,13 @@ def curve_encoder(n_features: int) -> nn.Sequential:
     return encoder
 
 
+def curve_learner(n_features: int) -> ALPaCA:
+    """An untrained learner of the shipped one's shape. Its `hazard` is a logit, for a filter that learns its hazard."""
+    learner = ALPaCA(curve_encoder(n_features), n_features, noise=sinusoids.NOISE)
+    learner.hazard = nn.Parameter(torch.zeros(()))
+    return learner
+
+
 def bayes_losses(x: Tensor, y: Tensor, hazard: Tensor | float) -> Tensor:
     """-log p(y_t | x_t and all earlier points) as (stream, t), under the true prior over tasks.
 
@@ -35,12 +43,10 @@ def bayes_losses(x: Tensor, y: Tensor, hazard: Tensor | float) -> Tensor:
     tasks, which is mixed with the prior before each point. A `hazard` (stream, t) of 1 at the true switches, and 0
     elsewhere, gives the oracle. A hazard of 1 everywhere never adapts.
     """
-    tasks = torch.cartesian_prod(
-        _midpoints(*sinusoids.AMPLITUDE, n_cells=64),
-        _midpoints(*sinusoids.FREQUENCY, n_cells=1),
-        _midpoints(*sinusoids.PHASE, n_cells=128),
-    ).to(x)
-    n_tasks = len(tasks)
+    amplitudes = _midpoints(*sinusoids.AMPLITUDE, n_cells=64).to(x)
+    frequencies = _midpoints(*sinusoids.FREQUENCY, n_cells=1)
+    unit_tasks = torch.cartesian_prod(torch.ones(1), frequencies, _midpoints(*sinusoids.PHASE, n_cells=128)).to(x)
+    n_tasks = len(amplitudes) * len(unit_tasks)
     hazard = torch.as_tensor(hazard).to(x).expand(x.shape[:2])
     log_normaliser = 0.5 * math.log(2 * math.pi * sinusoids.NOISE)  # the Gaussian's, which `likelihood` leaves out
 
@@ -50,7 +56,8 @@ def bayes_losses(x: Tensor, y: Tensor, hazard: Tensor | float) -> Tensor:
         # The task goes on, or a new one is drawn uniformly.
         prior = (1 - hazard_t) * posterior.clamp_min(_SMALLEST_PROBABILITY) + hazard_t / n_tasks
 
-        residuals = y_t - sinusoids.curve(tasks, x_t[:, None])[..., 0]  # (stream, task)
+        unit_curves = sinusoids.curve(unit_tasks, x_t[:, None]).mT  # (stream, 1, phase), of amplitude 1
+        residuals = y_t - (amplitudes[:, None] * unit_curves).flatten(1)  # (stream, task)
         exponent = residuals.square() / (-2 * sinusoids.NOISE)
         likelihood = exponent.clamp_min(_SMALLEST_EXPONENT).exp()
 

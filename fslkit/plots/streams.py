@@ -10,6 +10,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from fslkit.plots import charts
 from fslkit.plots.style import COLOURS, panels, styled, with_data
 
 _MOST_PATHS_IN_A_ROW = 5
@@ -68,17 +69,31 @@ def beliefs(probabilities: Mapping[str, Tensor], run_length: Tensor, longest: in
     return with_data(figure, pd.concat(tables).reset_index(names="step"))
 
 
+def against_hazard(results: pd.DataFrame) -> Figure:
+    """Accuracies by `name` and `owner`: a line through those named like "hazard_0.1", between flat rivals."""
+    moca = results[results.name.str.startswith("hazard_")]
+    moca = moca.assign(hazard=moca.name.str.removeprefix("hazard_").astype(float), name="MOCA")
+    lines = [moca]
+    for owner, rows in moca.groupby("owner"):
+        rivals = results[(results.owner == owner) & results.name.isin(["oracle", "uniform", "everything"])]
+        flat = rivals.assign(low=rivals["mean"], high=rivals["mean"])
+        lines += [flat.assign(hazard=end) for end in (rows.hazard.min(), rows.hazard.max())]
+    table = pd.concat(lines).sort_values(["owner", "hazard"], ascending=[False, True])
+    return charts.estimates_against(table, "hazard", "name", "test accuracy, %", "owner", log_x=True, same_scale=True)
+
+
 def bands(grid: Tensor, named: Mapping[str, Tensor], truth: Tensor, x: Tensor, y: Tensor, run_length: int) -> Figure:
     """Each model's mean and deviation (grid, 2) beside the true curve (grid,), before the last of the points (t,)."""
     figure, row = panels(len(named), width=5.0 if len(named) > 1 else 6.5, height=3.6, share_y=True)
     for axes, (name, band) in zip(row, named.items(), strict=True):
-        _draw_band(axes, grid, band, truth, x, y, run_length)
+        draw_band(axes, grid, band, truth, x, y, run_length)
         axes.set_title(name)
     figure.legend(*row[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure
 
 
-def _draw_band(axes: Axes, grid: Tensor, band: Tensor, truth: Tensor, x: Tensor, y: Tensor, run_length: int) -> None:
+def draw_band(axes: Axes, grid: Tensor, band: Tensor, truth: Tensor, x: Tensor, y: Tensor, run_length: int) -> None:
+    """One panel of `bands`."""
     mean, deviation = band.T
     seen = slice(len(x) - 1 - run_length, len(x) - 1)
     axes.fill_between(grid, mean - 2 * deviation, mean + 2 * deviation, color=COLOURS[0], alpha=0.25, linewidth=0)
