@@ -154,7 +154,7 @@ def _default_backbone() -> backbones.TimmModel:
     raise sources.NoNetwork(
         f"The examples look like photographs, which need a backbone such as {BACKBONES[0]}. None is on disk, and "
         "there is no network, or FSLKIT_OFFLINE is set. Run this once while online. "
-        f"If they are drawings, add --weights {_files.short(SHIPPED_MODEL)}"
+        f"If they are drawings, add --weights {SHIPPED_MODEL}"
     )
 
 
