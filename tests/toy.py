@@ -56,6 +56,7 @@ def train():
         loss = errors(model, torch.dropout(x, 0.2, True), y).mean() * min(1, (step + 1) / WARM_UP)
         optimiser.zero_grad()
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 10.0)
         optimiser.step()
         losses.append([loss.item(), optimiser.param_groups[0]["lr"]])
         if plan.decay:

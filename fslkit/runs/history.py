@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -44,6 +45,7 @@ class History:
         self._shipped = [statements.of_cell(cell.source) for cell in shipped]
         self._method = [each for cell in shipped if "method" in cell.tags for each in statements.of_cell(cell.source)]
         self._variables: dict[str, Variable] = {}
+        self._modules = frozenset(name for name, value in namespace.items() if isinstance(value, ModuleType))
         self._n_openings = 0
 
         *earlier, cell = map(statements.of_cell, kernel.cells_run(namespace))
@@ -119,7 +121,7 @@ class History:
         reached = self._reached(statement.reads | statement.reads_later)
         bound_by = [self._variable(name).statement for name in reached]
         running = [statement, *(each for each in bound_by if each and isinstance(each.node, DEFINITIONS))]
-        changed = {name for each in running for name in each.changes}
+        changed = {name for each in running for name in statements.changes(each, self._modules)}
         if any("step" in each.calls for each in running):
             changed |= {name for name in reached if isinstance(self._namespace.get(name), nn.Module)}
         return {whole for name in changed for whole in self._with_what_holds_it(name)}
@@ -162,7 +164,7 @@ def describe(edit: str) -> str:
     (statement, *_) = statements.of_cell(edit.removeprefix(DELETED))
     if isinstance(statement.node, DEFINITIONS):
         return statement.node.name
-    return ", ".join(sorted(statement.changes or statement.binds)) or statement.code.splitlines()[0][:40]
+    return ", ".join(sorted(statement.binds or statements.changes(statement))) or statement.code.splitlines()[0][:40]
 
 
 def _bound_in(cell: Sequence[Statement]) -> frozenset[str]:

@@ -3,7 +3,7 @@
 import ast
 import dis
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -21,7 +21,6 @@ class Statement(NamedTuple):
     reads: frozenset[str]  # as it runs
     reads_later: frozenset[str]  # when a function that it defines is called
     binds: frozenset[str]
-    changes: frozenset[str]  # in place, itself or in a function that it defines
     calls: frozenset[str]  # the last name of each call, such as "step" for optimiser.step()
 
 
@@ -35,6 +34,13 @@ def of_cell(cell: str) -> tuple[Statement, ...]:
         return tuple(_statement(part) for node in nodes for part in _one_name_each(node))
     except SyntaxError:
         return ()
+
+
+@functools.cache
+def changes(statement: Statement, modules: frozenset[str] = frozenset()) -> frozenset[str]:
+    """What it changes in place, itself or in a function that it defines. `modules` are the imported names."""
+    changed = (statement.reads | statement.reads_later).intersection(_changed_in_place(statement.node, modules))
+    return changed.union(*(part.names for part in ast.walk(statement.node) if isinstance(part, ast.Global)))
 
 
 def _statement(node: ast.stmt) -> Statement:
@@ -51,10 +57,8 @@ def _statement(node: ast.stmt) -> Statement:
         elif instruction.opname in ("STORE_NAME", "STORE_GLOBAL", "DELETE_NAME"):
             binds.add(instruction.argval)
     reads_later = set(_read_in_inner_code(compiled)) - binds
-    changes = set(_changed_in_place(node)) & (reads | reads_later)
-    changes |= {name for part in ast.walk(node) if isinstance(part, ast.Global) for name in part.names}
     calls = {_last_name(part) for part in ast.walk(node) if isinstance(part, ast.Call)}
-    return Statement(code, node, *map(frozenset, (reads, reads_later, binds, changes, calls)))
+    return Statement(code, node, *map(frozenset, (reads, reads_later, binds, calls)))
 
 
 def _read_in_inner_code(code: CodeType) -> Iterator[str]:
@@ -66,19 +70,20 @@ def _read_in_inner_code(code: CodeType) -> Iterator[str]:
             yield from _read_in_inner_code(inner)
 
 
-def _changed_in_place(node: ast.AST) -> Iterator[str]:
-    """`a` for each of a.b = c, a[i] += c and a.b.zero_(), and what a loop goes over if it changes the items."""
+def _changed_in_place(node: ast.AST, modules: Collection[str]) -> Iterator[str]:
+    """`a` for each of a.b = c, a[i] += c, a.b.zero_() and init.zeros_(a), and what a loop over such an `a` goes over."""
     for part in ast.walk(node):
         if isinstance(part, ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load):
             yield root(part)
         elif isinstance(part, ast.Call):
-            name = _last_name(part)
-            if name == "setattr" or (name.endswith("_") and "init" in ast.unparse(part.func).split(".")):
+            name, is_method = _last_name(part), isinstance(part.func, ast.Attribute) and root(part) not in modules
+            is_marked = name.endswith("_") != name.endswith("__") or any(key.arg == "inplace" for key in part.keywords)
+            if is_method and (is_marked or name in IN_PLACE):
+                yield root(part)
+            elif is_marked or name == "setattr":
                 yield from map(root, part.args[:1])
-            elif name in IN_PLACE or name.endswith("_") or any(each.arg == "inplace" for each in part.keywords):
-                yield root(part.func) if isinstance(part.func, ast.Attribute) else ""
         elif isinstance(part, ast.For):
-            changed_in_the_loop = {name for line in part.body for name in _changed_in_place(line)}
+            changed_in_the_loop = {name for line in part.body for name in _changed_in_place(line, modules)}
             if changed_in_the_loop & _names(part.target):
                 yield from _names(part.iter)
 
