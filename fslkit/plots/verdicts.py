@@ -1,5 +1,6 @@
 """Measured figures beside published ones and their bands, narrow enough for a phone."""
 
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +30,8 @@ _AXIS_LABELS = {
     "points": "difference, in percentage points",
     "squared error": "squared error; lower is better",
 }
-_WIDTH, _ROW_HEIGHT, _AXIS_HEIGHT = 4.2, 0.40, 0.62  # inches
+_WIDTH, _MARKS_HEIGHT, _LINE_HEIGHT, _AXIS_HEIGHT = 4.2, 0.25, 0.15, 0.62  # inches
+_LETTERS_PER_INCH = 14
 _PUBLISHED: dict[str, Any] = dict(
     marker="D", markersize=6, markerfacecolor="none", color="black", linestyle="none", zorder=4
 )
@@ -61,10 +63,13 @@ def rounded(value: float | None) -> str:
 
 def chart(tables: Mapping[str, pd.DataFrame], width: float = _WIDTH) -> Figure:
     """A column for each named table from `chart_table`, with a panel for each unit."""
-    height = max(_ROW_HEIGHT * len(table) + _AXIS_HEIGHT * table.unit.nunique() for table in tables.values())
+    texts = {title: _with_texts(table, int(width * _LETTERS_PER_INCH)) for title, table in tables.items()}
+    n_lines = max(label.count("\n") + 1 for table in texts.values() for label in table.label)
+    row_height = _MARKS_HEIGHT + _LINE_HEIGHT * n_lines
+    height = max(row_height * len(table) + _AXIS_HEIGHT * table.unit.nunique() for table in tables.values())
     figure = Figure(figsize=(width * len(tables), height + 0.3 + 0.3 * any(tables)), layout="constrained")
     columns = figure.subfigures(1, len(tables), squeeze=False, wspace=0.05)[0]
-    for column, (title, table) in zip(columns, tables.items(), strict=True):
+    for column, (title, table) in zip(columns, texts.items(), strict=True):
         if title:
             column.suptitle(title, weight="bold")
         _draw_column(column, table)
@@ -74,6 +79,16 @@ def chart(tables: Mapping[str, pd.DataFrame], width: float = _WIDTH) -> Figure:
     spacing = dict(handlelength=1.3, handletextpad=0.4, columnspacing=1.0)
     figure.legend(keys.values(), keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9, **spacing)
     return with_data(figure, everything.explode("seeds").rename(columns={"seeds": "score_of_seed"}))
+
+
+def _with_texts(table: pd.DataFrame, n_letters: int) -> pd.DataFrame:
+    """Adds each row's value and verdict as its `result`, and wraps its label to fit beside that."""
+    rows = table.to_dict("records")
+    for row in rows:
+        value = f"{row['measured']:.2f}" if row["unit"] == "points" else f"{row['measured']:#.3g}".rstrip(".")
+        row["result"] = ", ".join(filter(None, [value, outcome(row)]))
+        row["label"] = textwrap.fill(row["label"], n_letters - len(row["result"]), max_lines=2, placeholder="…")
+    return pd.DataFrame(rows)
 
 
 def _keys(table: pd.DataFrame) -> dict[str, Any]:
@@ -96,7 +111,7 @@ def _draw_column(column: FigureBase, table: pd.DataFrame) -> None:
         axes.grid(False)
         for position, row in enumerate(rows.to_dict("records")):
             _draw_row(axes, position, row)
-        axes.set(ylim=(len(rows) - 0.7, -0.7), yticks=[])
+        axes.set(ylim=(len(rows) - 0.7, -0.75), yticks=[])
         axes.set_xlabel(_AXIS_LABELS.get(str(unit), str(unit)), size=9, parse_math=False)
         axes.tick_params(labelsize=9)
         if unit == "points":
@@ -123,7 +138,6 @@ def _draw_row(axes: Axes, position: int, row: dict) -> None:
         band = [row["published"] - row["margin"], row["published"] + row["margin"]]
         axes.fill_between(band, position - _BAND_HEIGHT / 2, position + _BAND_HEIGHT / 2, color=_BAND, zorder=1)
 
-    result = ", ".join(filter(None, [f"{row['measured']:#.3g}".rstrip("."), outcome(row)]))
-    for x, text, alignment, ink in [(0, row["label"], "left", "black"), (1, result, "right", colour)]:
-        above = axes.text(x, position - 0.27, text, ha=alignment, color=ink, size=9, parse_math=False)
+    for x, text, alignment, ink in [(0, row["label"], "left", "black"), (1, row["result"], "right", colour)]:
+        above = axes.text(x, position - 0.2, text, ha=alignment, va="bottom", color=ink, size=9, parse_math=False)
         above.set(transform=axes.get_yaxis_transform(), in_layout=False)
