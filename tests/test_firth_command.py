@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_validate
@@ -14,7 +13,7 @@ from fslkit import FirthClassifier, cli
 from fslkit.apply.firth import comparison as folds_and_models
 from fslkit.apply.firth import separation, text
 from fslkit.apply.firth.forest import forest
-from fslkit.firth import _summary
+from fslkit.firth import _summary, classifier_cv
 from fslkit.plots.style import data_of
 
 ESTIMATES = ["coef", "low", "high", "p"]
@@ -24,13 +23,15 @@ ESTIMATES = ["coef", "low", "high", "p"]
 def firth(tmp_path, monkeypatch, capsys):
     """Runs the command on a table. Returns what it printed and, unless it refused, the two tables that it wrote."""
     monkeypatch.setattr(folds_and_models, "MAX_REPEATS", 1)
+    monkeypatch.setattr(classifier_cv, "_LOG10_L2", (0.0,))  # test_classifier_cv.py has the whole search
+    monkeypatch.setattr(classifier_cv, "_LAM_PRIOR", {0.0: 1.0})
 
     def run(table, *options, plot=False):
         table.to_csv(tmp_path / "in.csv", index=False)
         out = tmp_path / "out.csv"
         with monkeypatch.context() as patch:
             if not plot:  # drawing takes most of the time
-                patch.setattr(Figure, "savefig", lambda self, path, dpi: path.touch())
+                patch.setattr("fslkit.apply.firth._draw", lambda *_: [])
             code = cli.main(["firth", str(tmp_path / "in.csv"), "--target", "y", "--out", str(out), *options])
         assert (code, out.exists()) in [(0, True), (2, False)]
         printed = "".join(capsys.readouterr())
@@ -122,13 +123,12 @@ def test_it_points_out_what_a_statistician_would(firth):
         assert words in printed
 
 
-@pytest.mark.parametrize("name", ["customer_id", "patientid", "ticket"])
-def test_an_identifier_cannot_give_away_the_labels_of_a_sorted_file(firth, name):
-    table = patients().sort_values("y")
+def test_an_identifier_cannot_give_away_the_labels_of_a_sorted_file(firth):
+    table, names = patients().sort_values("y"), ["customer_id", "patientid", "ticket"]
     numbers = 990 + np.random.default_rng(0).integers(1, 40, 60).cumsum()
-    printed, found, _ = firth(table.assign(**{name: [f"{number:,}" for number in numbers]}))
+    printed, found, _ = firth(table.assign(**dict.fromkeys(names, [f"{number:,}" for number in numbers])))
     pd.testing.assert_frame_equal(found, firth(table)[1])
-    assert f"{name} (an identifier" in printed
+    assert all(f"{name} (an identifier" in printed for name in names)
 
 
 def test_a_quantity_that_the_file_is_sorted_by_stays_a_feature(firth):

@@ -250,9 +250,18 @@ def test_the_fast_path_agrees_with_the_full_one(read):
 def test_labels_of_one_value_are_one_label(read):
     assert read(column(["1", "1.0", "−1", "-1", "a"])).labels("sales").tolist() == ["1", "1", "−1", "−1", "a"]
     assert read(column(["True", "TRUE", "", "false"])).labels("sales").dropna().tolist() == ["True", "True", "false"]
-    table = read(column(["cat", "Cat", "dog"]))
-    assert table.labels("sales").nunique() == 3
-    assert "'cat' and 'Cat' count as different" in describe(table, "sales", choose_features(table, "sales"))
+    table = read(column(["Cat", "cat", "cat", "CAT.", "ｃａｔ", "dog"]))
+    assert table.labels("sales").tolist() == ["cat"] * 5 + ["dog"]
+    assert "In 'sales', 'Cat' is 'cat'." in describe(table, "sales", choose_features(table, "sales"))
+
+
+@pytest.mark.parametrize("codes", [["a", "A"], ["AA", "Aa", "aa"], ["AABB", "AaBb", "aabb"]])
+def test_codes_keep_their_case(read, codes):
+    table = read(column(codes))
+    assert table.labels("sales").tolist() == codes
+    assert f"{codes[0]!r} and {codes[1]!r} count as different" in describe(
+        table, "sales", choose_features(table, "sales")
+    )
 
 
 @pytest.mark.parametrize("levels", [[["ACME"]], [["ACME"], ["EUR"]], [[2024]], [["ACME"], [2024]]], ids=str)

@@ -43,10 +43,11 @@ def choose_features(
 
 
 def _objection(table: Table, name: str, categories: bool) -> str | None:
-    kind, cells = table.kind(name), table.column(name).dropna()
+    kind = table.kind(name)
     if kind in ("empty", "dates"):
         return kind
     if kind == "text":
+        cells = table.column(name).dropna()
         is_varied = cells.nunique() > min(MAX_CATEGORIES, max(2, len(cells) / 2))
         if (is_varied or not categories) and has_units(table, name):
             return f"numbers with a unit, such as {shown(cells.iloc[0])}: move the unit into the header to use them"

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fslkit.firth import _lbfgs
+from fslkit.firth import lbfgs
 from fslkit.firth.loss import soft_counts
 
 CHUNK = 50_000  # logits of the fits that run at once
@@ -42,4 +42,4 @@ def _fit(x: Tensor, labels: Tensor, row_weights: Tensor, lam: Tensor, l2: Tensor
 
     start = x.new_zeros(n_fits, n_classes, x.shape[1])
     hessian_diagonal = row_totals @ x.square() / (2 * n_classes) + ridge  # roughly, once the classes have drawn apart
-    return _lbfgs.minimise(gradient, start, hessian_diagonal, tol, max_iter)
+    return lbfgs.minimise(gradient, start, hessian_diagonal, tol, max_iter)

@@ -5,7 +5,8 @@ target = table.name("sales")                      # as the file spells it
 table.numbers([target]), table.labels(target)     # a column is parsed only when it is asked for
 """
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property
@@ -17,7 +18,7 @@ import pandas as pd
 
 from fslkit.datasets.tables import dates, numbers, rows, text, workbook
 from fslkit.datasets.tables.header import Grid
-from fslkit.datasets.tables.messages import CellError, TableError, matches, no_column
+from fslkit.datasets.tables.messages import CellError, TableError, label_key, matches, no_column
 from fslkit.datasets.tables.numbers import Numbers
 
 MAX_BYTES, MAX_ROWS = 200_000_000, 1_000_000
@@ -25,6 +26,7 @@ MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
 
 _MARKS = {None: None, ".": ".", ",": ",", "point": ".", "comma": ","}
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".feather", ".sav", ".dta", ".pdf", ".gz", ".zip")
+_SHORTEST_WORD = 3  # letters
 _SAMPLE = 200  # the cells, spread over a column, that decide its kind
 
 
@@ -83,13 +85,16 @@ class Table:
         return pd.DataFrame(columns, index=self.cells.index, columns=names, dtype=float)
 
     def labels(self, name: str) -> pd.Series:
-        """A column as labels. Cells of one value, such as 1 and 1.0 or TRUE and True, all take its first spelling."""
+        """A column as labels. Spellings of one label, such as 1 and 1.0 or Cat and cat, all become the commonest."""
         cells = self.column(name)
-        if self.is_boolean(name):
-            return cells.groupby(cells.str.lower()).transform("first")
-        numeric = cells.where(cells.str.fullmatch(numbers.NUMBER, na=False)).dropna()
-        values = numeric.map(lambda cell: Decimal(cell.translate(numbers.TO_PYTHON)))
-        return numeric.groupby(values).transform("first").combine_first(cells)
+        spellings = defaultdict(list)
+        for cell in cells.value_counts(sort=False).sort_values(ascending=False, kind="stable").index:
+            is_number = re.fullmatch(numbers.NUMBER, cell)
+            spellings[Decimal(cell.translate(numbers.TO_PYTHON)) if is_number else label_key(cell)].append(cell)
+        is_boolean = self.is_boolean(name)
+        alike = (group for key, group in spellings.items() if is_boolean or not _case_may_matter(key, group))
+        commonest = {cell: group[0] for group in alike for cell in group[1:]}
+        return cells.mask(cells.isin(commonest), cells.map(commonest))
 
     def parse(self, name: str) -> Numbers:
         """One column's numbers, without its missing cells. A cell that cannot be read raises CellError."""
@@ -177,6 +182,14 @@ def _read_grid(path: Path, column: str, encoding: str | None, sheet: str | None,
     if len(grid.rows) > MAX_ROWS:
         raise TableError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Split it.")
     return grid
+
+
+def _case_may_matter(key: Decimal | str, spellings: list[str]) -> bool:
+    """Whether these are codes, such as the letters a and A or the genotypes AaBb and aabb, and not one word."""
+    if isinstance(key, Decimal):
+        return False
+    usual = (cell in (cell.lower(), cell.upper(), cell.capitalize(), cell.title()) for cell in spellings)
+    return len(key) < _SHORTEST_WORD or not all(usual)
 
 
 def _sample(cells: pd.Series) -> pd.Series:

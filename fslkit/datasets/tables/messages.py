@@ -52,6 +52,11 @@ def loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def label_key(label: str) -> str:
+    """What is the same in every way of typing a label."""
+    return loosely(label).rstrip(".")
+
+
 def matches(name: str, names: Sequence[str]) -> list[str]:
     """The names that someone who typed `name` means: those spelled just so, or else those spelled nearly so."""
     name = unicodedata.normalize("NFC", name)

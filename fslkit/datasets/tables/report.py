@@ -1,10 +1,8 @@
 """The lines that tell a user how a table was read. Every command prints them before it starts its work."""
 
-from collections import defaultdict
-
 from fslkit.datasets.tables import Table
 from fslkit.datasets.tables.features import Features
-from fslkit.datasets.tables.messages import listed, loosely, shown
+from fslkit.datasets.tables.messages import label_key, listed, shown
 
 MAX_EXAMPLES = 5
 
@@ -43,15 +41,14 @@ def describe(table: Table, target: str, features: Features, time_line: str = "")
 
 
 def _twins_line(table: Table, name: str) -> str:
-    """A warning, if two labels may be one that was typed in two ways. They stay apart, since "a" and "A" may differ."""
+    """If two labels differ only in how they were typed, say whether they count as one."""
     if table.kind(name) != "text":
         return ""
-    spellings = defaultdict(list)
-    for label in table.column(name).dropna().unique():
-        spellings[loosely(label).rstrip(".")].append(label)
-    twins = next((labels for labels in spellings.values() if len(labels) > 1), None)
-    if twins is None:
-        return ""
-    return (
-        f"In {name!r}, {shown(twins[0])} and {shown(twins[1])} count as different. If they are one, spell them alike."
-    )
+    cells, labels = table.column(name).dropna(), table.labels(name).dropna()
+    spellings = labels.drop_duplicates()
+    if len(twins := spellings[spellings.map(label_key).duplicated()]):
+        second = twins.iloc[0]
+        first = next(label for label in spellings if label_key(label) == label_key(second))
+        return f"In {name!r}, {shown(first)} and {shown(second)} count as different. If they are one, spell them alike."
+    rows = cells.index[cells != labels]
+    return f"In {name!r}, {shown(cells[rows[0]])} is {shown(labels[rows[0]])}." if len(rows) else ""
