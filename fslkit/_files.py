@@ -264,17 +264,9 @@ def without_paths(data: Any, root: Path, others: Iterable[Path] = ()) -> Any:
     A path below the run's `root` or the working folder becomes relative. The home folder becomes `~`. The folders of
     Python, the kit, its data and any `others` become `...`.
     """
-    hidden = [
-        *others,
-        PACKAGE.parent,
-        sys.prefix,
-        sys.base_prefix,
-        tempfile.gettempdir(),
-        cache_folder(),
-        runs_folder(),
-    ]
-    hidden += filter(os.path.isabs, [os.environ.get("FSLKIT_DATA", "")])
-    marks = dict.fromkeys(map(Path, hidden), "...") | {Path.home(): "~", Path.cwd(): ".", root.absolute(): "."}
+    hidden = [*others, *folders_of([os.environ.get("FSLKIT_DATA")]), PACKAGE.parent, cache_folder(), runs_folder()]
+    hidden += map(Path, [sys.prefix, sys.base_prefix, tempfile.gettempdir()])
+    marks = dict.fromkeys(hidden, "...") | {Path.home(): "~", Path.cwd(): ".", root.absolute(): "."}
     spellings = {
         spelling: mark
         for folder, mark in marks.items()

@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
+from in_process import Session
 from scipy import stats
 
-import fslkit
 from fslkit import _files, cli
 from fslkit.apply import compare
-from fslkit.runs import layout
+from fslkit.runs import layout, report
 from fslkit.runs.claims import estimate
 from fslkit.runs.comparison import line_up
 
@@ -80,14 +80,12 @@ def test_other_episodes_are_not_paired(other):
     assert table.paired[1] == "not paired" and table.difference.isna().all()
 
 
-def test_the_samples_that_a_run_stores_are_paired_if_the_episodes_are_the_same():
+def test_the_samples_that_a_run_stores_are_paired_if_the_episodes_are_the_same(monkeypatch):
+    monkeypatch.setattr(report, "write", lambda root: None)
     for gain, episodes in [(0, "these"), (2, "these"), (3, "others")]:
-        cells = [f"gain = {gain}\nout = 'run{gain}'", "run, plan = fslkit.open_run(globals(), name='toy')"]
-        cells += [f"run.claim('=toy', EPISODES + plan.gain, episodes={episodes!r})", "run.finish()"]
-        namespace = {"fslkit": fslkit, "EPISODES": EPISODES, "_ih": []}
-        for cell in cells:
-            namespace["_ih"].append(cell)
-            exec(cell, namespace)
+        opening = "import fslkit\nrun, plan = fslkit.open_run(globals(), name='toy')"
+        claim = f"run.claim('=toy', [60 + plan.gain, 90 + plan.gain], episodes={episodes!r})"
+        Session(["gain = 0", opening, claim, "run.finish()"], gain=gain, out=f"run{gain}").run()
     table = compared("run0", "run2", "run3")
     assert table.difference[1] == 2 and table.paired[2] == "not paired"
 
@@ -121,7 +119,7 @@ def test_a_sweep_keeps_the_order_of_its_grid():
         ({}, {"seed": 1, "record": {"edits": "0a"}}, ["toy.ipynb", "toy.ipynb (edit 1)"]),
         ({"record": {"from": "a"}}, {"seed": 1, "record": {"from": "b"}}, ["all"]),
         ({}, {"record": {"from": "a"}}, ["continued=False", "continued=True"]),
-        ({}, {"record": {"source": "/copies/toy.ipynb"}}, ["toy.ipynb", "/copies/toy.ipynb"]),
+        ({}, {"record": {"source": "copies/toy.ipynb"}}, ["toy.ipynb", "copies/toy.ipynb"]),
         ({"record": {"kit": "a"}}, {"record": {"kit": "b"}}, ["kit=a", "kit=b"]),
         ({"record": {"data": {"real": "1"}}}, {"record": {"data": {"made": "2"}}}, ["data=real", "data=made"]),
         (dict.fromkeys("abcd", 1), dict.fromkeys("abcd", 2), ["baseline", "a=2, b=2, c=2, ..."]),
@@ -181,7 +179,7 @@ def test_users_text_stays_text(monkeypatch):
 
 
 def test_runs_of_the_release_are_compared():
-    with tarfile.open(Path(__file__).parent / "release/0.1.0/stored.tar.xz") as tar:
+    with tarfile.open(Path(__file__).parent / "release/11a07d3/stored.tar.xz") as tar:
         tar.extractall(filter="data")
     shutil.copytree("finished", "wider")
     record = json.loads(Path("wider/moca_sinusoid/run.json").read_text())

@@ -6,8 +6,8 @@ import socket
 import sys
 import threading
 
-import nbformat
 import pytest
+import toy
 from jupyter_client.manager import AsyncKernelManager
 
 from fslkit import _files, cli
@@ -17,11 +17,8 @@ OPEN = "import fslkit\nrun, plan = fslkit.open_run(globals())"
 
 
 def write_notebook(path, *cells, parameters="size = 1"):
-    top = nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]})
-    kernel = {"kernelspec": {"name": "python3", "language": "python", "display_name": "Python 3"}}
-    notebook = nbformat.v4.new_notebook(cells=[top, *map(nbformat.v4.new_code_cell, cells)], metadata=kernel)
-    _files.write_text(path, nbformat.writes(notebook))
-    return path
+    path.parent.mkdir(exist_ok=True)
+    return toy.write_notebook(path, [parameters, *cells])
 
 
 def contents(folder):

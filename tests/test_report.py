@@ -1,5 +1,6 @@
 """The report, from records written by hand."""
 
+import json
 import tarfile
 from pathlib import Path
 
@@ -7,10 +8,11 @@ import nbformat
 import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
+from in_process import Session
 
 from fslkit import _files
-from fslkit.plots import verdicts
-from fslkit.runs import claims, layout, notebooks, report
+from fslkit.plots import charts, verdicts
+from fslkit.runs import claims, notebooks, report
 from fslkit.runs.report import notebook_page
 
 CARD = {"title": "MAML", "about": "It learns to learn.", "links": {"The paper": "https://example.org/paper"}}
@@ -37,7 +39,7 @@ def finish(root, notebook, *rows, findings=None, **changes):
     summary = {"findings": findings or {}, "headlines": {row["claim"]: "a label" for row in rows}, "media": {}}
     record = dict(notebook=notebook, finished=True, command="fslkit run", seconds=1, device="cpu", stand_in=False)
     record |= dict(settings={}, notices=[], captions={}, summary=summary, claims={row["claim"]: row for row in rows})
-    layout.write_record(root / notebook, record | changes)
+    _files.write_text(root / notebook / "run.json", json.dumps({"format": 1} | record | changes))
 
 
 def written(root, *arguments, **options):
@@ -110,7 +112,16 @@ def test_the_chart_draws_the_band_around_the_published_figure():
     assert [text.get_text() for text in axes.texts] == ["a", "88.0, worse", "b", "88.0"]
 
 
+def test_a_figure_is_also_a_pdf_with_its_numbers_beside_it(tmp_path):
+    cells = ["size = 1", "import fslkit\nrun, plan = fslkit.open_run(globals(), name='story')"]
+    run = Session(cells, out=str(tmp_path)).run()["run"]
+    table = pd.DataFrame({"name": ["a", "b"], "mean": [1.25, 2.0], "low": [0.5, 1.0], "high": [1.5, 3.0]})
+    run.figure("scores", charts.estimates_by_name(table, "name", "score"), "Two scores.")
+    assert (run.folder / "figures/scores.pdf").read_bytes().startswith(b"%PDF")
+    pd.testing.assert_frame_equal(pd.read_csv(run.folder / "figures/scores.csv"), table)
+
+
 def test_a_run_of_the_first_release_still_gets_its_report(tmp_path):
-    with tarfile.open(Path(__file__).parent / "release/0.1.0/stored.tar.xz") as tar:
+    with tarfile.open(Path(__file__).parent / "release/11a07d3/stored.tar.xz") as tar:
         tar.extractall(tmp_path, filter="data")
     assert "moca.sinusoid.alpaca@smoke" in written(tmp_path / "finished")("table")[1].text
