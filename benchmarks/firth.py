@@ -9,7 +9,8 @@ plain       the converged fit at λ = 0, against LogisticRegression as a user ru
 dc_numpy    Distribution Calibration on 640 features with 750 samples a class, against NumPy and LogisticRegression
 
 The features are synthetic. The peers are the tests' own, in tests/literal.py, and their answers are compared with the
-kit's. Each figure is the median of three rounds, in which the two take turns. The last line is JSON.
+kit's. Each figure is the median CPU time of three rounds, in which the two take turns.
+The last line is JSON.
 """
 
 import argparse
@@ -33,7 +34,7 @@ from fslkit.runs import machine
 
 LITERAL = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "literal.py"))
 GENERATOR = torch.Generator().manual_seed(0)
-PENALTIES = [firth.Penalty(lam) for lam in (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)]
+FITS = [firth.Fit(lam) for lam in (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)]
 
 
 def classes(n_classes, n_features):
@@ -53,14 +54,16 @@ def torch_loop():
     start, orders = heads.initial_weights(head, 14, 16, 512, GENERATOR), torch.rand(head.n_epochs, 80).argsort()
 
     def kit():
-        layers = heads.fit(head, batch.support, batch.support_labels, start, orders, PENALTIES)
+        layers = heads.fit(
+            head, batch.support, batch.support_labels[0], start, orders, FITS, firth.LogitGradient(firth.firth_loss)
+        )
         return heads.logits(head, layers, batch.query).argmax(3)[0, :, 5]
 
     def peer():
-        model = LITERAL["torch_loop"](head, *batch.unbind()[0][:2], [start[0][0]], orders, PENALTIES[5])
+        model = LITERAL["torch_loop"](head, *batch.unbind()[0][:2], [start[0][0]], orders, FITS[5])
         return model(batch.query[0]).argmax(1)
 
-    return kit, 14 * len(PENALTIES), peer, 1
+    return kit, 14 * len(FITS), peer, 1
 
 
 def sklearn():
@@ -102,8 +105,8 @@ def dc_numpy():
 
 
 def timed(function):
-    started = time.perf_counter()
-    return function(), time.perf_counter() - started
+    started = time.process_time()
+    return function(), time.process_time() - started
 
 
 def growth():
@@ -111,7 +114,7 @@ def growth():
     batch, found = episodes(400), {}
     for n in (40, 400):
         _, seconds = timed(
-            lambda n=n: firth.accuracies(firth.LINEAR, Episodes(*(part[:n] for part in batch)), PENALTIES, GENERATOR)
+            lambda n=n: firth.accuracies(firth.LINEAR, Episodes(*(part[:n] for part in batch)), FITS, GENERATOR)
         )
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         found[n] = {"seconds": round(seconds, 2), "peak_gb": round(peak / 1e9, 2)}

@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import replace
 
@@ -12,10 +13,25 @@ from fslkit import FirthClassifier, firth
 from fslkit.datasets import cifar_fs
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.firth import calibration, converged, heads
+from fslkit.firth import calibration, converged, gradients, heads
 from fslkit.firth.loss import soft_counts
 
 LOGITS, LABELS = torch.tensor([[2, 0, -1], [0.5, 0.5, 1.5]], dtype=torch.float64), torch.tensor([0, 1])
+GRADIENT = firth.LogitGradient(firth.firth_loss)
+
+
+def flipped_loss(logits, labels, lam):
+    return firth.firth_loss(logits, labels, -lam)
+
+
+def confidence_loss(logits, labels, lam):
+    """It is not linear in log p, so it has no soft targets."""
+    return F.cross_entropy(logits, labels) + lam * (logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
+
+
+def roundabout_loss(logits, labels, lam):
+    """Firth's, in a form whose soft targets go unnoticed."""
+    return F.cross_entropy(logits, labels) + lam * (logits.logsumexp(1, keepdim=True) - logits).mean()
 
 
 def test_loss_and_gradient_have_their_worked_values():
@@ -41,7 +57,7 @@ def test_penalty_is_the_fisher_determinant_up_to_a_constant():
 def long_sgd(x, labels, lam):
     head = replace(firth.LINEAR, lr=0.2, batch_size=len(x))
     start, orders = torch.zeros(1, x.shape[1] + 1, labels.max() + 1).double(), torch.arange(len(x)).expand(1500, -1)
-    return heads.fit(head, x[None], labels[None], [start], orders, [firth.Penalty(lam)])[0][0, :, 0]
+    return heads.fit(head, x[None], labels, [start], orders, [firth.Fit(lam)], GRADIENT)[0][0, :, 0]
 
 
 def test_long_sgd_on_independent_rows_has_its_closed_form():
@@ -61,21 +77,95 @@ HEADS = pytest.mark.parametrize("head", [firth.LINEAR, firth.MLP, firth.COSINE],
 
 @HEADS
 @pytest.mark.parametrize("n_features", [6, 40])
-def test_batched_fit_equals_a_torch_loop(head, n_features, generator):
+def test_batched_fit_equals_a_torch_loop(head, n_features, generator, monkeypatch):
+    monkeypatch.setattr(heads, "_TARGETS_AT_ONCE", 1500)  # three epochs
     features, query = torch.randn(2, 2, 15, n_features).double()
     features[:, 1] = features[:, 0]  # a repeated row makes the span smaller than it looks
-    labels, orders = torch.tensor([0] * 8 + [1] * 5 + [2] * 2).repeat(2, 1), torch.rand(8, 15).argsort()
+    labels, orders = torch.tensor([0] * 8 + [1] * 5 + [2] * 2), torch.rand(8, 15).argsort()
     start = [layer.double() for layer in heads.initial_weights(head, 2, 3, n_features, generator)]
-    penalties = [firth.Penalty(), *(firth.Penalty(**{name: 3}) for name in firth.Penalty._fields)]
-    steps = [1] * len(penalties) + [3] * len(penalties)
-    penalties *= 2
-    found = heads.logits(head, heads.fit(head, features, labels, start, orders, penalties, steps), query)
+    penalties = [{}, *({name: 3} for name in ("lam", "l2", "confidence", "frequency"))]
+    fits = [firth.Fit(**penalty, lr_factor=factor) for factor in (1, 3) for penalty in penalties]
+    found = heads.logits(head, heads.fit(head, features, labels, start, orders, fits, GRADIENT), query)
     for episode in range(2):
-        for column, penalty in enumerate(penalties):
+        for column, fit in enumerate(fits):
             own = [layer[episode] for layer in start]
-            stepped = replace(head, lr=steps[column] * head.lr)
-            model = literal.torch_loop(stepped, features[episode], labels[episode], own, orders, penalty)
+            faster = replace(head, lr=fit.lr_factor * head.lr)
+            model = literal.torch_loop(faster, features[episode], labels, own, orders, fit)
             torch.testing.assert_close(found[episode, :, column], model(query[episode]))
+
+
+@HEADS
+@pytest.mark.parametrize(
+    ("loss", "same_as"), [(flipped_loss, firth.Fit(lam=-0.5)), (confidence_loss, firth.Fit(confidence=0.5))]
+)
+def test_sgd_follows_the_loss_that_it_is_given(head, loss, same_as, generator):
+    features, labels, orders = torch.randn(2, 15, 6).double(), torch.arange(15) % 3, torch.rand(4, 15).argsort()
+    start = [layer.double() for layer in heads.initial_weights(head, 2, 3, 6, generator)]
+    fits = [firth.Fit(), firth.Fit(lam=0.5, lr_factor=2)]
+    layers = heads.fit(head, features, labels, start, orders, fits, firth.LogitGradient(loss))
+    own, faster = [layer[1] for layer in start], replace(head, lr=2 * head.lr)
+    model = literal.torch_loop(faster, features[1], labels, own, orders, same_as)
+    torch.testing.assert_close(heads.logits(head, layers, features)[1, :, 1], model(features[1]))
+
+
+def weighted_by_batch(logits, labels, lam):
+    shares = (labels[:, None] == labels).double().mean(1)
+    return -(logits.log_softmax(1)[torch.arange(len(labels)), labels] / shares**lam).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "has_targets"),
+    [
+        (firth.firth_loss, True),
+        (weighted_by_batch, True),
+        (lambda logits, labels, lam: firth.firth_loss(logits / 2, labels, lam), False),
+        (lambda logits, labels, lam: -lam * logits.log_softmax(0).mean(), False),
+        (lambda logits, labels, lam: -lam * logits.log_softmax(1).clamp(min=-1).mean(), False),
+        (lambda logits, labels, lam: -(logits.detach().softmax(1) * logits.log_softmax(1)).mean(), False),
+        (lambda logits, labels, lam: firth.firth_loss(logits, labels, lam) + logits.square().mean(), False),
+    ],
+)
+def test_a_traced_gradient_is_autograds_and_only_a_loss_linear_in_log_p_has_soft_targets(loss, has_targets):
+    logits, labels, lams = torch.randn(2, 3, 5, 4).double(), torch.randint(4, (2, 5)), torch.rand(3).double()
+    expected = torch.empty_like(logits)
+    for episode, column in itertools.product(range(2), range(3)):
+        own = logits[episode, column].clone().requires_grad_()
+        expected[episode, column] = torch.autograd.grad(5 * loss(own, labels[episode], lams[column]), own)[0]
+
+    gradient = gradients.LogitGradient(loss)
+    gradient(torch.randn_like(logits), labels.flip(0), 2 * lams)  # nothing of the first call may stick
+    torch.testing.assert_close(gradient(logits, labels, lams), expected)
+    targets = gradient.soft_targets(labels, lams, 4)
+    assert (targets is not None) == has_targets
+    if has_targets:
+        torch.testing.assert_close(logits.softmax(3) * targets.sum(3, keepdim=True) - targets, expected)
+
+
+def test_a_loss_that_branches_on_lam_is_told_what_to_do():
+    def branching(logits, labels, lam):
+        return firth.firth_loss(logits, labels, lam if lam > 0 else 0)
+
+    with pytest.raises(RuntimeError, match="torch.where"):
+        firth.fit_converged(torch.randn(1, 4, 3), torch.tensor([[0, 0, 1, 1]]), [0, 1], loss=branching)
+
+
+def test_converged_fits_follow_the_loss_that_they_are_given():
+    x, labels = torch.randn(2, 40, 2).double(), torch.randint(3, (2, 40))
+    for loss, lam in [(flipped_loss, -0.01), (roundabout_loss, 0.01)]:
+        expected = firth.fit_converged(x, labels, [lam], tol=1e-9)
+        torch.testing.assert_close(firth.fit_converged(x, labels, [0.01], 1e-9, loss), expected)
+        torch.testing.assert_close(firth.fit_small(x, labels, 3, 0.01, loss), firth.fit_small(x, labels, 3, lam))
+
+
+def test_logits_that_are_not_numbers_count_as_wrong():
+    logits = torch.tensor([[math.nan, 0], [1, 0]]).view(1, 2, 1, 2)
+    assert heads.percent_correct(logits, torch.tensor([[0, 0]])).item() == 50
+
+
+def test_episodes_with_other_orders_of_labels_are_refused(generator):
+    episodes = EpisodeSampler(clusters(), 2, 1, 1).sample(2, generator)
+    with pytest.raises(ValueError, match="same order"):
+        firth.accuracies(firth.LINEAR, episodes._replace(support_labels=torch.eye(2).long()), [firth.Fit()], generator)
 
 
 def clusters(n_features=30):
@@ -86,10 +176,10 @@ def clusters(n_features=30):
 @HEADS
 def test_episodes_are_paired_whatever_the_chunks_and_the_heads_learn(head, monkeypatch):
     episodes, head = EpisodeSampler(clusters(), 4, 5, 25).sample(3, torch.Generator()), replace(head, n_epochs=60)
-    found = firth.accuracies(head, episodes, [firth.Penalty(1), firth.Penalty(1)], torch.Generator())
+    found = firth.accuracies(head, episodes, [firth.Fit(1), firth.Fit(1)], torch.Generator(), GRADIENT)
     assert torch.equal(found[:, 0], found[:, 1]) and 45 < found.mean() < 100  # chance is 25
     monkeypatch.setitem(heads.CHUNK, "cpu", 1)
-    assert torch.equal(firth.accuracies(head, episodes, [firth.Penalty(1)], torch.Generator()), found[:, :1])
+    assert torch.equal(firth.accuracies(head, episodes, [firth.Fit(1)], torch.Generator(), GRADIENT), found[:, :1])
 
 
 def test_an_imbalanced_batch_keeps_the_first_examples_of_each_class_and_every_query(generator):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fslkit import firth
-from fslkit.datasets import _mini_features, backbones, features, shipped_features
+from fslkit.datasets import backbones, features, mini_features, shipped_features
 from fslkit.runs import storage
 
 
@@ -44,9 +44,9 @@ def by_class(path):
 
 
 def ship_mini_imagenet(folder):
-    for extraction in _mini_features.EXTRACTIONS:
+    for extraction in mini_features.EXTRACTIONS:
         splits = {split: by_class(folder / extraction / f"{split}.npz") for split in ("base", "val", "novel")}
-        write(_mini_features.file_of(extraction), _mini_features.packed(splits))
+        write(mini_features.file_of(extraction), mini_features.packed(splits))
 
 
 if __name__ == "__main__":

@@ -1,19 +1,22 @@
 """Frozen features of validation and test classes: from CIFAR-FS, a user's images or files, or a stand-in."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fslkit.datasets import backbones, cifar_fs, feature_files, sources, user_images
+from fslkit.datasets import backbones, cifar_fs, feature_files, glyphs, mini_imagenet, sources, user_images
 from fslkit.datasets.backbones import Backbone, Progress
 from fslkit.datasets.images import Classes
 
 _MAX_BASE_IMAGES = 200  # of each class
 _MIN_CLASSES = 2  # in a split
+
+TrainBackbone = Callable[[Classes, torch.Generator], nn.Module]  # from base classes to a network in evaluation mode
 
 
 class Features(NamedTuple):
@@ -22,8 +25,14 @@ class Features(NamedTuple):
     validation: Callable[[], Classes]  # extracted only when λ is to be chosen
     test: Classes
     base: Callable[[], list[Tensor]] | None  # loads each base class's (example, feature), if there are base classes
-    pictures: Classes | None = None  # some of the test images, to show
+    fingerprint: str  # a short hash that changes with the data
+    has_fixed_queries: bool = False  # whether episodes follow `fixed_queries`
     origin: tuple[str, str] | None = None  # the data set and backbone, if these are the authors' own features
+
+    @property
+    def suit_calibration(self) -> bool:
+        """Distribution Calibration needs base classes, and takes the features' square roots."""
+        return self.base is not None and bool(self.test.examples.min() >= 0)
 
 
 def from_cifar_fs(
@@ -45,7 +54,7 @@ def from_cifar_fs(
 
     validation = cifar_fs.load_cifar_fs("val", n_images)
     test = cifar_fs.load_cifar_fs("novel", n_images)
-    return Features(cache(lambda: features_of(validation)), features_of(test), base, pictures=test)
+    return Features(cache(lambda: features_of(validation)), features_of(test), base, sources.fingerprint(test.examples))
 
 
 def from_folder(
@@ -58,13 +67,12 @@ def from_folder(
     """A folder of images for each class, of which each needs `n_needed`. Half of the classes validate."""
     files = class_files(folder, n_needed)
     all_paths = [path for paths in files.values() for path in paths]
-    features = backbones.extract(backbone, all_paths, device, progress, whole_square=True)  # as CIFAR-FS is
+    features = backbones.extract(backbone, all_paths, device, progress)
 
     class_sizes = [len(paths) for paths in files.values()]
     by_class = dict(zip(files, features.split(class_sizes), strict=True))
     classes = _balanced(by_class, f"{Path(folder).resolve().name} through {backbone.name}")
-    validation, test = _split_in_half(classes)
-    return Features(lambda: validation, test, base=None)
+    return _of_classes(*_split_in_half(classes), base=None)
 
 
 def class_files(folder: Path | str, n_needed: int) -> dict[str, list[Path]]:
@@ -91,15 +99,25 @@ def from_files(path: Path | str, n_needed: int = 2) -> Features:
         return list(read("base", _MIN_CLASSES, n_rows=2).values())  # a covariance needs two rows
 
     source = f"the features in {files['novel'].name}"
-    base = read_base if "base" in files else None
+    base = cache(read_base) if "base" in files else None
     if "val" not in files:
         classes = _balanced(read("novel", 2 * _MIN_CLASSES, n_needed), source)
-        validation, test = _split_in_half(classes)
-        return Features(lambda: validation, test, base)
+        return _of_classes(*_split_in_half(classes), base)
 
+    origin = feature_files.origin(files["novel"])
+    if origin:
+        source = "the authors' files of {} through {}".format(*origin)
     test = _balanced(read("novel", _MIN_CLASSES, n_needed), source)
     validation = _balanced(read("val", _MIN_CLASSES, n_needed), source)
-    return Features(lambda: validation, test, base, origin=feature_files.origin(files["novel"]))
+
+    # The authors fix the queries for their ResNets on mini-ImageNet.
+    is_whole = test.examples.shape[1] == validation.examples.shape[1] == mini_imagenet.N_IMAGES
+    is_fixed = origin is not None and origin[0] == "mini-ImageNet" and origin[1].startswith("resnet") and is_whole
+    return _of_classes(validation, test, base)._replace(has_fixed_queries=is_fixed, origin=origin)
+
+
+def _of_classes(validation: Classes, test: Classes, base: Callable[[], list[Tensor]] | None) -> Features:
+    return Features(lambda: validation, test, base, sources.fingerprint(validation.examples, test.examples))
 
 
 def _check_sizes(path: Path | str, sizes: dict[str, int], n_classes: int, n_examples: int) -> None:
@@ -128,8 +146,19 @@ def _split_in_half(classes: Classes) -> tuple[Classes, Classes]:
     return classes.select(order[:half]), classes.select(order[half:])
 
 
-def from_glyphs(n_images: int) -> Features:
-    """The embedded stand-in. It trains a backbone, so it lives in `fslkit.firth`; this is its name in release 0.1."""
-    from fslkit.firth._stand_in import glyph_features
+def from_glyphs(n_images: int, train_backbone: TrainBackbone) -> Features:
+    """The stand-in for CIFAR-FS: 16 validation and 20 test glyphs, through a backbone trained on 64 other glyphs."""
+    generator = torch.Generator().manual_seed(0)
+    base, validation, test = glyphs._noisy_splits(n_images, generator)
+    backbone = train_backbone(base, generator)
 
-    return glyph_features(n_images)
+    @torch.no_grad()
+    def features_of(classes: Classes) -> Classes:
+        features = torch.stack([backbone(images) for images in classes.examples])
+        return replace(classes, examples=features, source="stand-in: font glyphs through a small network")
+
+    def base_features() -> list[Tensor]:
+        return list(features_of(base).examples)
+
+    fingerprint = sources.fingerprint(test.examples)
+    return Features(cache(lambda: features_of(validation)), features_of(test), base_features, fingerprint)

@@ -20,6 +20,13 @@ def file_of(backbone: str) -> Path:
     return _files.FEATURES / f"cifar-fs.{backbone}.npz"
 
 
+def holds(backbone: str, n_images: int, image_size: int, needs_base: bool) -> bool:
+    """Whether the kit ships the features that this backbone would extract."""
+    if backbone == backbones.DEFAULT:
+        return n_images <= N_IMAGES and image_size == IMAGE_SIZE and not needs_base
+    return backbone in BACKBONES and n_images <= N_IMAGES
+
+
 def load(backbone: str, n_images: int = N_IMAGES) -> Features:
     """As `features.from_cifar_fs` gives them, to half precision."""
     source = f"CIFAR-FS through {BACKBONES[backbone]}"
@@ -29,9 +36,5 @@ def load(backbone: str, n_images: int = N_IMAGES) -> Features:
             for split, rows in file.items()
         }
     base = (lambda: list(splits["base"].examples)) if "base" in splits else None
-    return Features(lambda: splits["val"], splits["novel"], base)
-
-
-def fingerprint() -> str:
-    """A short hash of all the files."""
-    return sources.fingerprint(*(file_of(backbone).read_bytes() for backbone in BACKBONES))
+    fingerprint = sources.fingerprint(*(file_of(name).read_bytes() for name in BACKBONES))
+    return Features(lambda: splits["val"], splits["novel"], base, fingerprint)

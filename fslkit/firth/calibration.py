@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fslkit import _devices
 from fslkit.datasets.episodes import Episodes
-from fslkit.firth.converged import CHUNK, _split, converged_accuracies
+from fslkit.firth.converged import CHUNK, converged_accuracies, in_chunks
+from fslkit.firth.gradients import LogitGradient, Loss
+from fslkit.firth.loss import firth_loss
 
 N_NEAREST = 2  # the paper's k: how many base classes lend their statistics to a support row
 ALPHA = 0.21  # the paper's α, which is added to every entry of a calibrated covariance
@@ -63,9 +65,14 @@ def calibrated_samples(x: Tensor, base: BaseStatistics, n_samples: int, generato
 
 
 def calibrated_accuracies(
-    episodes: Episodes, base: BaseStatistics, lams: Sequence[float], n_samples: int, generator: torch.Generator
+    episodes: Episodes,
+    base: BaseStatistics,
+    lams: Sequence[float],
+    n_samples: int,
+    generator: torch.Generator,
+    loss: Loss | LogitGradient = firth_loss,
 ) -> Tensor:
-    """Query accuracy in percent as (episode, λ), with `n_samples` drawn for each class. 0 leaves only the root."""
+    """Query accuracy in percent as (episode, λ), with `n_samples` drawn for each class. At 0, it only takes roots."""
     if min(episodes.support.min(), episodes.query.min()) < 0:
         raise ValueError("Distribution Calibration takes a square root, so it needs features that are not negative.")
     n_rows, n_features = episodes.support.shape[1:]
@@ -76,14 +83,15 @@ def calibrated_accuracies(
     n_drawn_at_once = max(1, CHUNK["cpu"] // episode_size)
     n_draws_per_fit = max(1, _devices.chunk_limit(CHUNK, episodes.support.device) // (n_drawn_at_once * episode_size))
 
-    accuracies = []
-    for chunk in _split(episodes, n_drawn_at_once * n_draws_per_fit):
+    gradient, accuracies = LogitGradient.of(loss), []
+    for chunk in in_chunks(episodes, n_drawn_at_once * n_draws_per_fit):
         support = torch.cat(
             [_enlarge(rows.sqrt(), base, samples_per_row, generator) for rows in chunk.support.split(n_drawn_at_once)]
         )
         sample_labels = chunk.support_labels.repeat_interleave(samples_per_row, 1)
         labels = torch.cat([chunk.support_labels, sample_labels], 1)
-        accuracies.append(converged_accuracies(Episodes(support, labels, chunk.query.sqrt(), chunk.query_labels), lams))
+        enlarged = Episodes(support, labels, chunk.query.sqrt(), chunk.query_labels)
+        accuracies.append(converged_accuracies(enlarged, lams, gradient))
     return torch.cat(accuracies)
 
 

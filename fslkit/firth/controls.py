@@ -8,38 +8,44 @@ from torch import Tensor
 
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth.converged import converged_accuracies, nearest_mean_accuracies
-from fslkit.firth.heads import Head, accuracies
-from fslkit.firth.loss import Penalty
+from fslkit.firth.gradients import LogitGradient, Loss
+from fslkit.firth.heads import Fit, Head, accuracies
+from fslkit.firth.loss import firth_loss
 
-_PLAIN, _FIRTH = Penalty(), Penalty(lam=1)
+# At λ = 1, Firth's penalty doubles the size of SGD's steps.
+_FROM_RANDOM = {
+    "no penalty": Fit(),
+    "Firth": Fit(lam=1),
+    "no penalty, learning rate × 2": Fit(lr_factor=2),
+    "Firth, learning rate / 2": Fit(lam=1, lr_factor=0.5),
+}
+_FROM_ZERO = {"zero start": Fit(), "zero start, Firth": Fit(lam=1)}
+_WITHOUT_SGD = ["converged linear", "converged linear, Firth", "LogisticRegression", "nearest class mean"]
 
 
 def control_names(head: Head) -> list[str]:
     """The columns of `control_accuracies`. The first is the head with no penalty."""
-    by_sgd = [name for _, penalties in _variants(head) for name in penalties]
-    return [*by_sgd, "converged linear", "converged linear, Firth", "LogisticRegression", "nearest class mean"]
+    return [*_FROM_RANDOM, *([] if head.cosine else _FROM_ZERO), *_WITHOUT_SGD]
 
 
-def control_accuracies(head: Head, episodes: Episodes, generator: torch.Generator) -> Tensor:
-    """Query accuracy in percent as (episode, control), on the CPU. Firth's λ is 1, which doubles SGD's step."""
-    seed = int(torch.randint(2**62, (), generator=generator))  # the same starts and batches for every variant
-    columns = [
-        accuracies(variant, episodes, list(penalties.values()), torch.Generator().manual_seed(seed))
-        for variant, penalties in _variants(head)
-    ]
-    columns += [converged_accuracies(episodes, [0, 1]), _scikit_learn(episodes), nearest_mean_accuracies(episodes)]
-    return torch.column_stack([column.cpu() for column in columns])
+def control_accuracies(
+    head: Head, episodes: Episodes, generator: torch.Generator, loss: Loss | LogitGradient = firth_loss
+) -> Tensor:
+    """Query accuracy in percent as (episode, control), on the CPU."""
+    seed = int(torch.randint(2**62, (), generator=generator))  # both starts get the same batches
 
+    def by_sgd(head: Head, fits: dict[str, Fit]) -> Tensor:
+        return accuracies(head, episodes, list(fits.values()), torch.Generator().manual_seed(seed), loss)
 
-def _variants(head: Head) -> list[tuple[Head, dict[str, Penalty]]]:
-    variants = [
-        (head, {"no penalty": _PLAIN, "Firth": _FIRTH}),
-        (replace(head, lr=2 * head.lr), {"no penalty, step × 2": _PLAIN}),
-        (replace(head, lr=head.lr / 2), {"Firth, step / 2": _FIRTH}),
-    ]
+    columns = [by_sgd(head, _FROM_RANDOM)]
     if not head.cosine:  # a cosine has no value at zero
-        variants.append((replace(head, zero_start=True), {"zero start": _PLAIN, "zero start, Firth": _FIRTH}))
-    return variants
+        columns.append(by_sgd(replace(head, zero_start=True), _FROM_ZERO))
+    columns += [
+        converged_accuracies(episodes, [0, 1], loss),
+        _scikit_learn(episodes),
+        nearest_mean_accuracies(episodes),
+    ]
+    return torch.column_stack([column.cpu() for column in columns])
 
 
 def _scikit_learn(episodes: Episodes) -> Tensor:

@@ -1,39 +1,25 @@
-"""Firth's penalty in its short and general forms, and its rivals."""
-
-from typing import NamedTuple
+"""Firth's penalty in its short and exact forms, and the confidence penalty that rivals it."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fslkit import _devices
 
 
-class Penalty(NamedTuple):
-    """The coefficients of what is added to the cross-entropy. All but `l2` are means over the rows."""
-
-    lam: float = 0.0  # times Firth's R = -Σ_j log p_j / C
-    l2: float = 0.0  # times the mean square of all the head's parameters
-    confidence: float = 0.0  # times Σ_j p_j log p_j
-    frequency: float = 0.0  # times -Σ_j f_j log p_j, where f_j is class j's share of the support set
-
-
-def firth_loss(logits: Tensor, labels: Tensor, lam: float) -> Tensor:
+def firth_loss(logits: Tensor, labels: Tensor, lam: Tensor | float) -> Tensor:
     """Cross-entropy plus λR for logits (row, class), where R is -log p averaged over rows and classes alike."""
-    log_probabilities = logits.log_softmax(-1)
-    cross_entropy = F.nll_loss(log_probabilities, labels)
-    penalty = -log_probabilities.mean()
+    log_p = logits.log_softmax(1)
+    cross_entropy = -log_p[torch.arange(len(labels)), labels].mean()
+    penalty = -log_p.mean()
     return cross_entropy + lam * penalty
 
 
-def soft_counts(one_hot: Tensor, lam: Tensor | float, frequency: Tensor | float = 0.0) -> Tensor:
-    """Firth's penalty and frequency smoothing both add to each row's labels (..., row, class).
+def soft_counts(one_hot: Tensor, lam: Tensor | float) -> Tensor:
+    """Firth's penalty adds λ/C to every class of each row's label (..., row, class).
 
     The loss of a row is then -Σ_j count_j log p_j, and its gradient in the logits is p Σ_j count_j - count.
     """
-    n_way = one_hot.shape[-1]
-    class_frequencies = one_hot.mean(-2, keepdim=True)
-    return one_hot + lam / n_way + frequency * class_frequencies
+    return one_hot + lam / one_hot.shape[-1]
 
 
 def confidence_gradient(logits: Tensor) -> Tensor:

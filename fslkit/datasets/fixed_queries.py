@@ -5,6 +5,8 @@ from torch import Tensor
 
 from fslkit.datasets.episodes import Episodes
 
+N_QUERY = 60  # the last images of each class, which the paper always takes as its queries
+
 
 def sample(examples: Tensor, n_shot: int, n_query: int, n_episodes: int, generator: torch.Generator) -> Episodes:
     """From examples (class, example, ...). A class's last `n_query` are its queries, and the rest supply its support.

@@ -1,7 +1,7 @@
 """The heads' forward and backward passes by hand, since autograd would triple the time.
 
-Rows are (episode, row, input) and logits (episode, row, penalty, class). The first layer is (episode, input, penalty,
-output), so that one product serves all the penalties. Later layers are (episode, penalty, input, output).
+Rows are (episode, row, input) and logits (episode, row, fit, class). The first layer is (episode, input, fit,
+output), so that one product serves all the fits. Later layers are (episode, fit, input, output).
 
 A pass returns the logits and a function. Given the loss's gradient in those logits, that function sets each velocity to
 momentum · velocity + weight · gradient, in place.
@@ -17,14 +17,14 @@ Backward = Callable[[Tensor, list[Tensor], float, float], None]
 
 
 def times(rows: Tensor, first: Tensor) -> Tensor:
-    """(episode, a, b) by (episode, b, penalty, output)."""
+    """(episode, a, b) by (episode, b, fit, output)."""
     return torch.bmm(rows, first.flatten(2)).unflatten(2, first.shape[2:])
 
 
 def linear(layers: list[Tensor], rows: Tensor) -> tuple[Tensor, Backward]:
     """Linear layers with a ReLU between them. The last input of each is a 1, for the bias."""
     logits = times(rows, layers[0])
-    activations = []  # the input of each later layer, as (episode, penalty, row, input)
+    activations = []  # the input of each later layer, as (episode, fit, row, input)
     for layer in layers[1:]:
         activation = F.pad(logits.transpose(1, 2), (0, 1), value=1.0).relu_()
         activations.append(activation)

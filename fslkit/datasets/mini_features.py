@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fslkit import _files
 from fslkit.datasets import mini_imagenet, sources
 from fslkit.datasets.features import Features
+from fslkit.datasets.fixed_queries import N_QUERY
 from fslkit.datasets.images import Classes
 
 KINDS = {
@@ -17,9 +18,16 @@ KINDS = {
     "unit": "in evaluation mode, centred and at unit length",
 }
 EXTRACTIONS = ("authors", "proper")  # the kinds that have a file
-N_QUERY = 60  # the last images of each class, which the paper always takes as its queries
-STRIDE = 3  # of the images before them, every third is kept
+STRIDE = 3  # of the images before the fixed queries, every third is kept
 N_POOL = (mini_imagenet.N_IMAGES - N_QUERY) // STRIDE
+
+NAMED_CLASSES = {  # five of the test classes, for pictures
+    "n01930112": "nematode",
+    "n02110341": "Dalmatian",
+    "n02129165": "lion",
+    "n04146614": "school bus",
+    "n04418357": "theatre curtain",
+}
 
 _FORMAT = 1
 _SPLITS = ("val", "novel")
@@ -57,9 +65,11 @@ def load(kind: str) -> Features:
         return Classes(examples, tuple(mini_imagenet.CLASSES[split]), f"mini-ImageNet through ResNet-10, {KINDS[kind]}")
 
     validation = classes("val")
-    return Features(lambda: validation, classes("novel"), base=None)
+    fingerprint = sources.fingerprint(*(file_of(extraction).read_bytes() for extraction in EXTRACTIONS))
+    return Features(lambda: validation, classes("novel"), None, fingerprint, has_fixed_queries=kind != "unit")
 
 
-def fingerprint() -> str:
-    """A short hash of both files."""
-    return sources.fingerprint(*(file_of(extraction).read_bytes() for extraction in EXTRACTIONS))
+def named_examples(kind: str) -> torch.Tensor:
+    """The features (class, example, feature) of `NAMED_CLASSES`."""
+    test = load(kind).test
+    return test.examples[[test.names.index(name) for name in NAMED_CLASSES]]
