@@ -59,7 +59,9 @@ class Ledger:
         about = model.about if model else {}
         is_yours = model is not None and model.owner == models.YOURS
         suffix = claim.suffix or {models.RELEASED: "@released"}.get(model.owner if model else "", "")
-        name = f"{claim.name}@{record['settings']['profile']}" if is_yours else claim.name + suffix
+        name = claim.name + suffix
+        if is_yours and not claims.is_own(name):
+            name = f"{claim.name}@{record['settings']['profile']}"
 
         figure = claims.published(name)
         settings = record["settings"] | about | dict(claim.settings or {})
@@ -73,7 +75,7 @@ class Ledger:
         else:
             why_not = about.get("continued") or (figure and claims.departure(figure, data, settings))
 
-        fresh = self._scores(claim, claim.name + suffix, data, [settings.get(key) for key in _settings_of(figure)])
+        fresh = self._scores(claim, claim.name + suffix * (not claims.is_own(suffix)), data, [settings.get(key) for key in _settings_of(figure)])
         judged, remark = (fresh, "") if is_yours or edited else scores.with_stored(fresh)
         title, unit = claim.title or (figure.title if figure else claim.name), claim.unit or _unit_of(figure)
         measured = judged.estimate(unit)

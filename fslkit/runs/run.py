@@ -213,7 +213,7 @@ class Run:
         protocol  how the scores were measured, in words
         weights   (episode,), the episodes' sizes
         measure   what is measured, without naming the model, for a table that sets several side by side
-        suffix    ends the name of a shipped model's claim
+        suffix    ends the claim's name, in place of the usual ending
         """
         edits = self._history().edits()
         self._folder.for_writing()
