@@ -85,6 +85,10 @@ def make_light(monkeypatch, cache):
     monkeypatch.setattr(streams, "generate_streams", lambda generator: _short_streams(generator.initial_seed()))
     monkeypatch.setattr(cifar_fs, "load_cifar_fs", _coloured_noise)
     monkeypatch.setattr(backbones, "_pretrained", _small_backbone)
+    draw_nothing(monkeypatch)
+
+
+def draw_nothing(monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: None)
     monkeypatch.setattr(videos, "balls", lambda *_, **__: b"")
     monkeypatch.setattr(videos, "band", lambda *_, **__: b"")
