@@ -4,7 +4,8 @@
     python benchmarks/stream.py         # generated series that had no part in learning the prior
 
 covering, F1  as in van den Burg and Williams (2020), against the switches that each annotator marked
-error         the mean absolute one-step error, over that of repeating the last value; a geometric mean over series
+error         the mean absolute one-step error, over that of repeating the last value: the geometric mean over series,
+              and the median
 inside        the share of values inside the 95% interval
 ms            CPU time for a row
 
@@ -13,22 +14,25 @@ then, as an upper bound, the one that does best on the very series scored. Inter
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import sys
 import time
 from pathlib import Path
 
+import generated_series
 import numpy as np
 import pandas as pd
 import ruptures
 import torch
+from scipy import stats
 
-from fslkit.apply.stream import clock as _clock
-from fslkit.apply.stream import pruned as _pruned
-from fslkit.apply.stream import series as _series
+from fslkit.apply.stream.clock import clock_of_rows, clock_of_stamps
+from fslkit.apply.stream.columns import without_missing_codes
+from fslkit.apply.stream.regression import regress
 from fslkit.apply.stream.rows import N_WARM_UP, Series
-from fslkit.datasets import _series as generated
 from fslkit.runs.claims import estimate
 
 HAZARD, MARGIN = 0.01, 5
@@ -72,22 +76,22 @@ def n_matched(marked, found):
     return len(found) - len(free)
 
 
-def real_series(folder):
+def real_cases(folder):
     """Each series, with a list of switches for each annotator."""
     cases = {}
     for name, marked in json.loads((folder / "annotations.json").read_text()).items():
         table = pd.read_csv(folder / f"{name}.csv", dtype={"date": str})
-        clock = _clock.of_rows(len(table))
+        clock = clock_of_rows(len(table))
         if "date" in table:
-            clock = _clock.of_stamps(pd.Series(np.array(table.date.tolist(), "datetime64[s]")))
+            clock = clock_of_stamps(pd.Series(np.array(table.date.tolist(), "datetime64[s]")))
         series = Series(table.value.to_numpy(float), np.empty((len(table), 0)), clock.times, clock.period)
         cases[name] = series, list(marked.values()) if isinstance(marked, dict) else marked
     return cases
 
 
-def generated_series(n_series, seed):
+def generated_cases(n_series, seed):
     random = np.random.default_rng(seed)
-    drawn = [generated.series(LENGTHS[index % len(LENGTHS)], random) for index in range(n_series)]
+    drawn = [generated_series.series(LENGTHS[index % len(LENGTHS)], random) for index in range(n_series)]
     return {index: (Series(*each[:4]), [each.switches]) for index, each in enumerate(drawn)}
 
 
@@ -98,9 +102,11 @@ def scores(marked, found, n_rows, started):
 
 def score_moca(series, marked, **prior):
     started = time.process_time()
-    result = pd.DataFrame(_series.regress(series, HAZARD, **prior))
-    found = scores(marked, _pruned.switches(result.best_run.tolist()), len(result), started)
     y = pd.Series(series.y)
+    as_read, _ = without_missing_codes(y.to_frame("y"))
+    with contextlib.redirect_stdout(io.StringIO()):  # no progress bar
+        result, switches = regress(series._replace(y=as_read.y.to_numpy()), HAZARD, **prior)
+    found = scores(marked, switches, len(result), started)
     error, naive = ((y - guess)[N_WARM_UP:].abs().mean() for guess in (result.prediction, y.shift()))
     return found | {"error": error / naive, "inside": y.between(result.low, result.high)[N_WARM_UP:].mean()}
 
@@ -134,13 +140,21 @@ def best_penalty(tables):
     return max(tables, key=lambda penalty: (tables[penalty].covering + tables[penalty].F1).mean())
 
 
+def median_with_interval(values):
+    """The interval runs between two of the sorted values, and holds the true median with a chance of at least 95%."""
+    return values.median(), *stats.quantile_test(values).confidence_interval()
+
+
 def show(name, table):
     line = f"{name:<58}"
     for column in table:
         interval = np.exp(estimate(np.log(table.error))) if column == "error" else estimate(table[column])
-        line += (
-            f"  ms {interval[0]:.2f}" if column == "ms" else "  {} {:.3f} ({:.3f} to {:.3f})".format(column, *interval)
-        )
+        if column == "ms":
+            line += f"  ms {interval[0]:.2f}"
+        else:
+            line += "  {} {:.3f} ({:.3f} to {:.3f})".format(column, *interval)
+        if column == "error":
+            line += "  median error {:.3f} ({:.3f} to {:.3f})".format(*median_with_interval(table.error))
     print(line, flush=True)
 
 
@@ -152,7 +166,7 @@ def main():
     parser.add_argument("--no-peers", action="store_true", help="leave ruptures out")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    cases = real_series(options.folder) if options.folder else generated_series(options.n_series, seed=2)
+    cases = real_cases(options.folder) if options.folder else generated_cases(options.n_series, seed=2)
 
     show("no change", pd.DataFrame(score_no_change(*case) for case in cases.values()))
     learned = pd.DataFrame([score_moca(*case) for case in cases.values()], index=list(cases))
@@ -161,11 +175,11 @@ def main():
         sys.path.append(str(Path(__file__).parents[1] / "tools"))
         from learn_series_prior import BY_HAND
 
-        by_hand = pd.DataFrame([score_moca(*case, ahead=BY_HAND) for case in cases.values()], index=list(cases))
+        by_hand = pd.DataFrame([score_moca(*case, flexible=BY_HAND) for case in cases.values()], index=list(cases))
         show("fslkit stream, before learning its prior", by_hand[["error", "inside"]])
         show("after learning, over before", (learned.error / by_hand.error).to_frame())
     for name, fit in {} if options.no_peers else PEERS.items():
-        tables, chosen = score_peer(fit, cases), best_penalty(score_peer(fit, generated_series(60, seed=1)))
+        tables, chosen = score_peer(fit, cases), best_penalty(score_peer(fit, generated_cases(60, seed=1)))
         show(f"ruptures {name}, penalty {chosen}", tables[chosen])
         show(f"  at its best here, penalty {best_penalty(tables)}", tables[best_penalty(tables)])
     if options.folder:

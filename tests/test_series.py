@@ -10,16 +10,9 @@ import pytest
 import torch
 from scipy import stats
 
-from fslkit.apply.stream import changes as _changes
-from fslkit.apply.stream import clock as _clock
-from fslkit.apply.stream import learned_prior as _learned_prior
-from fslkit.apply.stream import mixture as _mixture
-from fslkit.apply.stream import pruned as _pruned
-from fslkit.apply.stream import season as _season
-from fslkit.apply.stream import series as _series
-from fslkit.apply.stream import trend as _trend
+from fslkit.apply.stream import changes, intervals, learned_prior, pruned, regression, season, trend
+from fslkit.apply.stream.clock import clock_of_stamps
 from fslkit.apply.stream.rows import Series
-from fslkit.datasets import _series as generated
 
 ROOT = Path(__file__).parents[1]
 
@@ -30,8 +23,7 @@ def series_of(y, x=None, times=None, period=0):
 
 
 def regress(series):
-    result = pd.DataFrame(_series.regress(series, 0.01))
-    return result, _pruned.switches(result.pop("best_run").tolist())
+    return regression.regress(series, 0.01)
 
 
 def noise(n, seed=0):
@@ -41,7 +33,7 @@ def noise(n, seed=0):
 def test_the_learner_equals_a_gaussian_process():
     """With the noise known and nothing wild, its recursion is conditioning on a dense covariance."""
     times, x, y = np.array([0.0, 1, 2, 5, 6, 6, 10, 11]), noise((8, 2)), noise(8, 1)
-    numbers = dict.fromkeys(_trend.Prior._fields, 1e-30) | dict(weight=1, noise_by_error=1, jump_by_error=1)
+    numbers = dict.fromkeys(trend.Prior._fields, 1e-30) | dict(weight=1, noise_by_error=1, jump_by_error=1)
     numbers |= dict(white=0.5, deviation=2, deviation_rows=3, level_wander=0.3, slope_by_step=0.4)
     numbers |= dict(slope_rows=1e30, most_rows=1, noise_rows=1e9)
     apart = np.abs(times - times[:, None])
@@ -50,8 +42,8 @@ def test_the_learner_equals_a_gaussian_process():
 
     one, states = torch.ones(1, 1, 1).double(), None
     for t, gap in enumerate(np.diff(times, prepend=0)):
-        setting = _trend.Setting(gap * one, one, 0 * one, one, one, one, one, 0 * one, torch.ones(1, 1, 1, 2).double())
-        learner, x_t = _trend.Trend(_trend.Prior.of(numbers), setting), torch.tensor(x[None, t])
+        units = trend.Units(gap * one, one, 0 * one, one, one, one, one, 0 * one, torch.ones(1, 1, 1, 2).double())
+        learner, x_t = trend.Trend(trend.Prior.of(numbers), units), torch.tensor(x[None, t])
         parts, state = learner.predict(learner.new_task() if t == 0 else states, x_t)
         log_y, state = learner.update(parts, state, x_t, torch.tensor(y[None, t]))
         states = state.packed()
@@ -76,28 +68,28 @@ def test_the_belief_and_the_best_segmentation_equal_an_enumeration(seed):
         last_runs[runs[-1]] += weight
 
     state, best_runs = torch.zeros(1, 1, 1).double(), []
-    hypotheses = _pruned.start(state)
+    hypotheses = pruned.start(state)
     for t in range(n):
-        hypotheses = _pruned.advance(hypotheses, state, state.new_tensor([hazard]), n) if t else hypotheses
-        hypotheses = _pruned.condition(hypotheses, torch.tensor(log_y[t])[hypotheses.run_lengths], hypotheses.states)
+        hypotheses = pruned.advance(hypotheses, state, state.new_tensor([hazard]), n) if t else hypotheses
+        hypotheses = pruned.condition(hypotheses, torch.tensor(log_y[t])[hypotheses.run_lengths], hypotheses.states)
         best_runs.append(int(hypotheses.best_run()))
-    assert tuple(_pruned.switches(best_runs)) == max(weights, key=weights.get)
+    assert tuple(pruned.switches(best_runs)) == max(weights, key=weights.get)
     np.testing.assert_allclose(hypotheses.log_belief[0].exp(), last_runs / last_runs.sum())
-    assert _pruned.advance(hypotheses, state, torch.tensor([hazard]), n).states.shape == hypotheses.states.shape
+    assert pruned.advance(hypotheses, state, torch.tensor([hazard]), n).states.shape == hypotheses.states.shape
 
 
 def test_quantiles_invert_the_mixtures_distribution():
     random, levels = np.random.default_rng(0), [0.025, 0.5, 0.975]
     weights, freedom = random.dirichlet(np.ones(4), 20), random.uniform(1, 30, (20, 4))
     centre, scale = 5 * random.normal(size=(20, 4)), random.uniform(0.5, 5, (20, 4))
-    found = _mixture.quantiles(np.array([weights, freedom, centre, scale]), np.tile(levels, (20, 1)))
+    found = intervals.quantiles(np.array([weights, freedom, centre, scale]), np.tile(levels, (20, 1)))
     mass = (weights * stats.t.cdf(found.T[..., None], freedom, centre, scale)).sum(-1)
     np.testing.assert_allclose(mass.T, np.tile(levels, (20, 1)), atol=1e-4)
 
 
 def test_intervals_widen_while_too_many_values_miss():
     too_narrow, y = np.tile(np.array([1, 100, 0, 0.8])[:, None, None], (1, 1000, 1)), noise(1000)
-    _, low, high = _mixture.Intervals().next(too_narrow, y).T
+    _, low, high = intervals.Intervals().next(too_narrow, y).T
     assert (np.abs(y) < high[0]).mean() < 0.91 and 0.94 < ((low < y) & (y < high)).mean() < 0.96
 
 
@@ -164,8 +156,40 @@ def test_a_steady_series_is_one_segment_and_beats_the_last_value(name):
 def test_a_switch_is_found_and_named(what, y, before, after):
     _, switches = regress(series_of(y))
     assert switches == pytest.approx([70], abs=5)
-    ((change,),) = _changes.changes(series_of(y), switches)
+    ((change,),) = changes.changes(series_of(y), switches)
     assert change.what == what and change[1:] == pytest.approx((before, after), abs=0.25 * abs(after - before))
+
+
+@pytest.mark.parametrize(("drift", "jump"), [(0, 0), (0.3, 12)])
+def test_a_random_walk_switches_only_where_it_jumps(drift, jump):
+    y = (noise(200) + drift).cumsum() + jump * (np.arange(200) >= 120)
+    assert regress(series_of(y))[1] == ([120] if jump else [])
+
+
+@pytest.mark.parametrize("decimals", [0, 2])
+def test_frequent_jumps_are_found_and_the_intervals_expect_them(decimals):
+    y = (noise(200) + 10 * (np.arange(200) // 5 % 2)).round(decimals)
+    result, switches = regress(series_of(y))
+    assert len(set(switches) & set(range(5, 200, 5))) >= 36 and len(switches) <= 42
+    assert pd.Series(y).between(result.low, result.high)[5:].mean() > 0.92
+
+
+def test_a_balance_that_is_often_still_is_not_cut_at_every_move():
+    random = np.random.default_rng(0)
+    moves = (random.random(200) < 0.4) * random.normal(size=200) * random.exponential(size=200)
+    assert len(regress(series_of(moves.cumsum()))[1]) < 10
+
+
+def test_nothing_is_predicted_below_zero_until_a_target_has_been():
+    y = np.random.default_rng(0).poisson(np.repeat([0.2, 3], 50)) - 9.0 * (np.arange(100) == 90)
+    result, switches = regress(series_of(y))
+    assert switches == pytest.approx([50], abs=2) and result.low[5:91].min() == 0 and result.low[91:].min() < 0
+
+
+def test_a_shutdown_is_a_segment_and_hides_no_small_shift():
+    y = 1000 + 10 * noise(140) + 30 * (STEPS >= 100)
+    y[30:50] = 0
+    assert regress(series_of(y))[1] == pytest.approx([30, 50, 100], abs=1)
 
 
 def test_uneven_gaps_count_as_time():
@@ -179,7 +203,7 @@ def test_a_season_is_learned_where_there_is_one():
     y = 10 * np.sin(STEPS * np.pi / 6) + noise(140) + 6 * (STEPS >= 90)
     result, switches = regress(series_of(y, period=12))
     assert switches == [90] and np.abs(y - result.prediction)[48:90].mean() < 1.4
-    assert _season.season(pd.Series(noise(140)), np.arange(140), 12).abs().mean() < 0.05
+    assert season.seasonal_part(pd.Series(noise(140)), np.arange(140), 12).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -191,7 +215,7 @@ def test_awkward_series_get_finite_predictions_inside_their_intervals(seed):
     result, switches = regress(series)
     result = result[np.flatnonzero(~np.isnan(y))[5] :]
     assert np.isfinite(result).all(axis=None) and result.prediction.between(result.low, result.high).all()
-    assert all(np.isfinite(change[1:]).all() for each in _changes.changes(series, switches) for change in each)
+    assert all(np.isfinite(change[1:]).all() for each in changes.changes(series, switches) for change in each)
 
 
 @pytest.mark.parametrize(
@@ -200,25 +224,27 @@ def test_awkward_series_get_finite_predictions_inside_their_intervals(seed):
     + [("D", 7, "day"), ("h", 24, "hour"), ("15min", 96, "minute"), ("s", 0, "second")],
 )
 def test_dates_give_their_step_and_season(frequency, period, unit):
-    clock = _clock.of_stamps(pd.Series(pd.date_range("2001-01-01", periods=30, freq=frequency).delete([4, 5])))
+    clock = clock_of_stamps(pd.Series(pd.date_range("2001-01-01", periods=30, freq=frequency).delete([4, 5])))
     assert (clock.period, clock.unit) == (period, unit) and clock.times.tolist() == [*range(4), *range(6, 30)]
 
 
 def test_learning_lowers_the_loss_and_gives_the_shipped_form():
     tool = runpy.run_path(str(ROOT / "tools/learn_series_prior.py"))
     random = np.random.default_rng(0)
-    batch = [generated.series(30, random) for _ in range(6)]
+    batch = [tool["generated_series"].series(30, random) for _ in range(6)]
     learned, rows = tool["learn"]([batch], n_steps=2), tool["rows_of"](batch)
-    after, before = (tool["prediction_loss"](_trend.Prior.of(each), rows) for each in (learned, tool["BY_HAND"]))
+    after, before = (tool["prediction_loss"](trend.Prior.of(each), rows) for each in (learned, tool["BY_HAND"]))
     assert after < before
-    assert all(np.shape(_learned_prior.AHEAD[name]) == np.shape(value) for name, value in learned.items())
+    assert all(np.shape(learned_prior.FLEXIBLE[name]) == np.shape(value) for name, value in learned.items())
 
 
-def test_the_benchmarks_scores_equal_worked_and_known_ones(real):
+def test_the_benchmarks_scores_equal_worked_and_known_ones(real, monkeypatch):
     pytest.importorskip("ruptures")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     benchmark = runpy.run_path(str(ROOT / "benchmarks/stream.py"))
     assert benchmark["covering"]([[50]], [40], 100) == pytest.approx((40 / 50 + 50 / 60) / 2)
     assert benchmark["f1"]([[20, 60], [22]], [24, 80]) == pytest.approx(2 / (3 / 2 + 6 / 5))
-    cases = benchmark["real_series"](real("changepoints/annotations.json").parent)
+    assert benchmark["median_with_interval"](pd.Series(range(1, 13))) == (6.5, 3, 10)
+    cases = benchmark["real_cases"](real("changepoints/annotations.json").parent)
     unchanged = pd.DataFrame(benchmark["score_no_change"](*case) for case in cases.values())
     assert unchanged[["covering", "F1"]].mean().tolist() == pytest.approx([0.584, 0.665], abs=1e-3)

@@ -1,12 +1,16 @@
 """`fslkit stream`, from the command line. test_tables.py has the forms that a table may take."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from fslkit import cli
-from fslkit.apply.stream import stream_file
+from fslkit.apply.stream import columns, stream_file
 from fslkit.plots import streams
+
+NO_FIGURE = SimpleNamespace(savefig=lambda path, dpi: path.touch())
 
 
 @pytest.fixture
@@ -20,7 +24,7 @@ def stream(tmp_path, monkeypatch):
         out.unlink(missing_ok=True)
         with monkeypatch.context() as patch:
             if not plot:  # drawing takes most of the time
-                patch.setattr(streams.Figure, "savefig", lambda self, path, dpi: path.touch())
+                patch.setattr(streams, "predictions", lambda *_: NO_FIGURE)
             code = cli.main(["stream", str(tmp_path / "in.csv"), "--target", target, "--out", str(out), *options])
         assert (code, out.exists()) in [(0, True), (2, False)]
         return pd.read_csv(out) if code == 0 else None
@@ -66,23 +70,25 @@ def test_classification_finds_the_switch(stream, capsys):
 @pytest.mark.parametrize("noise", [0, 1])
 def test_whole_numbers_without_features_give_level_shifts(stream, noise, capsys):
     y = np.repeat([100, 130, 90], 30) + noise * np.random.default_rng(0).integers(-2, 3, 90)
-    result = stream(pd.DataFrame({"day": pd.date_range("2024-01-01", periods=90), "note": "fine", "y": y}))
+    result = stream(pd.DataFrame({"day": pd.date_range("2024-01-01", periods=90), "note": "fine", "y": y}), plot=noise)
     assert result.row[result.switch_probability > 0.5].tolist() == [30, 60]
     assert "at rows: 30, 60." in capsys.readouterr().out and result.run_length[89] == 29
     assert result.prediction[[29, 59, 89]].tolist() == pytest.approx([100, 130, 90], abs=1)
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, 0), (1, 1e8)])
-def test_scale_and_offset_change_nothing(stream, scale, offset):
-    plain, moved = stream(lines(40)), stream(lines(40) * scale + offset)
-    np.testing.assert_allclose((moved.prediction - offset) / scale, plain.prediction, atol=1e-4)
-    np.testing.assert_allclose(moved.switch_probability, plain.switch_probability, atol=1e-4)
-    table = clusters(40).assign(constant=3.0)
-    moved = stream(table.assign(x=table.x * scale + offset, constant=0.0))
-    pd.testing.assert_frame_equal(moved, stream(table.drop(columns="constant")), atol=1e-4)
+def test_scale_and_offset_change_nothing(stream):
+    plain, labelled = stream(lines(30)), stream(clusters(30))
+    for scale, offset in [(1e-6, 0), (1e6, 0), (1, 1e8)]:
+        moved = stream(lines(30) * scale + offset)
+        np.testing.assert_allclose((moved.prediction - offset) / scale, plain.prediction, atol=1e-4)
+        np.testing.assert_allclose(moved.switch_probability, plain.switch_probability, atol=1e-4)
+        moved = stream(
+            clusters(30).assign(x=clusters(30).x * scale + offset, constant=0.0), "--features", "x", "constant"
+        )
+        pd.testing.assert_frame_equal(moved, labelled, atol=1e-4)
 
 
-@pytest.mark.parametrize(("table", "other"), [(lines(40), 1e4), (clusters(40), "bird")])
+@pytest.mark.parametrize(("table", "other"), [(lines(30), 1e4), (clusters(30), "bird")])
 def test_no_row_depends_on_its_own_target_or_a_later_row(stream, table, other):
     changed = table.copy()
     changed.loc[25:, "y"], changed.loc[26:, "x"] = other, 1e3
@@ -92,12 +98,12 @@ def test_no_row_depends_on_its_own_target_or_a_later_row(stream, table, other):
     assert first.switch_probability[25] != second.switch_probability[25]
 
 
-@pytest.mark.parametrize("table", [lines(40), lines(40)[["y"]], clusters(40)])
+@pytest.mark.parametrize("table", [lines(20), lines(20)[["y"]], clusters(20)])
 def test_a_missing_target_is_predicted_and_not_learned_from(stream, table):
     holed = table.copy()
     holed.loc[[0, 15], "y"] = None
     result = stream(holed)
-    assert len(result) == 40 and result.prediction[2:].notna().all() and result.switch_probability[15] < 0.5
+    assert len(result) == 20 and result.prediction[2:].notna().all() and result.switch_probability[15] < 0.5
     assert result.prediction[15] == stream(holed.assign(y=holed.y.bfill().mask(holed.index == 0))).prediction[15]
 
 
@@ -105,7 +111,7 @@ def test_a_switch_is_printed_with_its_date_and_what_changed(stream, capsys):
     days = np.arange(240)
     y = 50 + np.minimum(0.4 * days, 98 - 0.3 * days) + np.random.default_rng(0).normal(size=240)
     table = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=240), "y": y})
-    result = stream(table, plot=True)
+    result = stream(table)
     (row,) = result.row[result.segment.diff() == 1]
     assert abs(row - 140) <= 5
     assert f"Row {row}, {table.date[row]:%Y-%m-%d}: slope from 0.40 to -0.30 per day" in capsys.readouterr().out
@@ -149,8 +155,9 @@ def test_the_flags_for_reading_act(stream, capsys):
 def test_a_side_column_is_accounted_for_and_never_stops_the_run(stream, capsys):
     table = lines(12)
     found = stream(table.assign(margin=["oops", *range(11)], note="fine"), target="Y")
-    assert "Left out: margin ('oops' in row 0 is not a plain number), note (text)." in capsys.readouterr().out
-    pd.testing.assert_frame_equal(found, stream(table))
+    printed = capsys.readouterr().out
+    assert "Left out: note (text)." in printed and "'margin' that are taken as missing: 1 ('oops'" in printed
+    pd.testing.assert_frame_equal(found, stream(table.assign(margin=[None, *range(11)])))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +169,7 @@ def test_a_side_column_is_accounted_for_and_never_stops_the_run(stream, capsys):
         ("x,y\n1,2024-01-31\n", [], "holds dates"),
         ("x,y\n1,2\n", ["--sheet", "Data"], "has no sheets"),
         ("y\n" + "".join(f"{n} kg\n" for n in range(11)), [], "too varied for labels"),
-        ("x,y\n1,2\n", ["--hazard", "1.5"], "hazard='1.5'"),
+        ("x,y\n1,2\n", ["--hazard", "1.5"], "hazard=1.5"),
         ("x,y\n1,2\n", ["--season", "1.5"], "season='1.5'"),
         ("x,y\n1,2\n", ["--season", "12"], "two whole cycles"),
         ("x,y\n1,a\n", ["--season", "12"], "needs a quantity"),
@@ -180,6 +187,88 @@ def test_the_input_is_never_overwritten(stream, tmp_path):
     assert (tmp_path / "in.csv").read_text() == "y\n1\n2\n3\n"
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.plot.png"])
+def test_a_file_that_it_did_not_write_is_never_replaced(tmp_path, name, capsys):
+    lines(8).to_csv(tmp_path / "in.csv", index=False)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match=name):
+        stream_file(tmp_path / "in.csv", "y", tmp_path / "out.csv")
+    assert {path.name for path in tmp_path.iterdir()} == {"in.csv", name}
+    assert (tmp_path / name).read_text() == "mine" and not capsys.readouterr().out
+
+
+def test_a_second_run_replaces_the_first_and_neither_writes_a_path(tmp_path):
+    lines(8).to_csv(tmp_path / "in.csv", index=False)
+    for hazard in (0.01, 0.2):
+        result = stream_file(tmp_path / "in.csv", "y", tmp_path / "out.csv", hazard=hazard)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv").switch_probability, result.switch_probability)
+    assert not any(bytes(tmp_path) in path.read_bytes() for path in tmp_path.iterdir())
+
+
+def sales(n=40):
+    """The level rises by 12 standard deviations half way."""
+    y = 100 + 60 * (np.arange(n) >= n // 2) + 5 * np.random.default_rng(0).normal(size=n)
+    return pd.DataFrame({"date": pd.date_range("2024-01-01", periods=n), "y": y.round()})
+
+
+@pytest.mark.parametrize(("column", "codes"), [("y", [-200, -200]), ("y", [-999, 9999]), ("x", [-200, -200])])
+def test_an_outage_counts_as_missing(stream, column, codes, capsys):
+    coded, empty = lines(60), lines(60)
+    for rows, code in zip([slice(8, 19), slice(57, 59)], codes, strict=True):
+        coded.loc[rows, column], empty.loc[rows, column] = code, np.nan
+    result = stream(coded)
+    assert f"In {column!r}, {codes[0]} is taken as missing" in capsys.readouterr().out
+    assert result.segment[:57].tolist() == [0] * 30 + [1] * 27
+    pd.testing.assert_frame_equal(result, stream(empty))
+
+
+def test_zeros_caps_and_exact_levels_are_no_codes():
+    y = sales().y
+    numbers = pd.DataFrame({"closed": y.mask(y.index % 7 == 0, 0), "capped": y.clip(upper=160)})
+    numbers["exact"] = np.repeat([1.0, 2, 500, 1], 10)
+    kept, notes = columns.without_missing_codes(numbers)
+    assert kept.equals(numbers) and not notes
+
+
+def test_a_column_worked_out_from_the_target_is_left_out_unless_asked_for(stream, capsys):
+    table = sales().assign(revenue=2.5 * sales().y)
+    assert stream(table).segment.tolist() == [0] * 20 + [1] * 20
+    assert "Left out: revenue (the target can be worked out" in capsys.readouterr().out
+    assert (stream(table, "--features", "revenue").prediction - table.y)[10:].abs().median() < 1
+
+
+def test_sums_products_and_rounded_multiples_are_copies_but_a_good_feature_is_not():
+    y, random = sales().y, np.random.default_rng(1)
+    other = pd.Series(random.uniform(2, 30, len(y)))
+    honest = {"forecast": y + random.normal(size=len(y)), "sparse": other.where(other > 25)}
+    for copies in [
+        {},
+        {"revenue": (2.57 * y).round(1), "tax": 0.2 * y},
+        {"price": other, "revenue": other * y},
+        {"online": other, "in_store": y - other},
+        {"log": np.log(y).mask(y.index == 3)},
+    ]:
+        assert set(columns.copies_of_target(pd.DataFrame(honest | copies), y)) == set(copies)
+
+
+@pytest.mark.parametrize(
+    ("shops", "levels", "message"),
+    [(["A", "B"], [0, 0], "2 series, one for each value of 'shop'"), ([7, 3, 9], [0, 800, 300], "up to 3 rows")],
+)
+def test_mixed_series_are_refused(stream, shops, levels, message, capsys):
+    each = [sales(12).assign(shop=shop, y=sales(12).y + level) for shop, level in zip(shops, levels, strict=True)]
+    stacked = pd.concat(each)
+    for table in (stacked, stacked.sort_values("date", kind="stable")[1:]):
+        assert stream(table) is None and message in capsys.readouterr().err
+    assert len(stream(stacked, "--time", "none")) == len(stacked)
+
+
+def test_several_rows_a_day_from_one_series_are_read(stream):
+    random = np.random.default_rng(0)
+    table = sales().assign(date=sales().date[:10].repeat(4).to_numpy(), paid=random.choice(["cash", "card"], 40))
+    assert stream(table).segment.tolist() == [0] * 20 + [1] * 20
+
+
 def test_codes_are_labels_unless_told_otherwise(stream):
     table = pd.DataFrame({"y": [0, 1, 2] * 4})
     assert "probability" in stream(table) and "low" in stream(table, "--task", "regression")
@@ -193,27 +282,22 @@ def test_labels_stay_text(stream):
 
 @pytest.mark.parametrize("make", [lines, clusters])
 def test_an_offset_changes_nothing_when_a_feature_opens_with_a_gap(stream, make):
-    table = make(40)
+    table = make(16)
     table.loc[:1, "x"] = np.nan
     pd.testing.assert_frame_equal(stream(table), stream(table.assign(x=table.x + 1000)), atol=1e-6)
 
 
-def daily_sales(tmp_path, sales, dates=None):
-    dates = pd.date_range("2024-01-01", periods=len(sales)) if dates is None else dates
-    pd.DataFrame({"date": dates, "sales": sales}).to_csv(tmp_path / "shop.csv", index=False)
-    return stream_file(tmp_path / "shop.csv", "sales", tmp_path / "shop.out.csv")
+def test_a_shop_that_closes_on_sundays_has_a_season_and_only_its_true_switch(stream):
+    days = np.arange(110)
+    open_sales = np.where(days < 80, 1000, 1500) + np.random.default_rng(0).normal(0, 30, len(days))
+    y = np.where(days % 7 == 6, 0, open_sales).round()
+    table = stream(pd.DataFrame({"date": pd.date_range("2024-01-01", periods=len(y)), "y": y}))
+    assert table.prediction[27:80:7].abs().max() < 100
+    assert table.segment.tolist() == [0] * 80 + [1] * 30
 
 
-def test_a_shop_that_closes_on_sundays_has_a_season_and_only_its_true_switch(tmp_path):
-    days = np.arange(170)
-    open_sales = np.where(days < 120, 1000, 1500) + np.random.default_rng(0).normal(0, 30, len(days))
-    table = daily_sales(tmp_path, np.where(days % 7 == 6, 0, open_sales).round())
-    assert table.prediction[27:120:7].abs().max() < 100
-    assert table.segment.tolist() == [0] * 120 + [1] * 50
-
-
-def test_later_dates_do_not_change_earlier_predictions(tmp_path):
-    sales = np.tile([9.0, 10, 11, 10, 12, 20, 25], 13) + np.random.default_rng(0).normal(0, 1, 91)
-    dates = pd.date_range("2024-01-01", periods=40).append(pd.date_range("2024-02-12", periods=51, freq="7D"))
-    short, long = (daily_sales(tmp_path, sales[:n], dates[:n]).prediction[:40] for n in (40, 91))
+def test_later_dates_do_not_change_earlier_predictions(stream):
+    y = np.tile([9.0, 10, 11, 10, 12, 20, 25], 9) + np.random.default_rng(0).normal(0, 1, 63)
+    dates = pd.date_range("2024-01-01", periods=28).append(pd.date_range("2024-02-12", periods=35, freq="7D"))
+    short, long = (stream(pd.DataFrame({"date": dates, "y": y})[:n]).prediction[:28] for n in (28, 63))
     np.testing.assert_allclose(short, long)

@@ -1,4 +1,4 @@
-"""Learn the prior that `fslkit stream` predicts with, and write fslkit/moca/_learned_prior.py.
+"""Learn the prior that `fslkit stream` predicts with, and write fslkit/apply/stream/learned_prior.py.
 
     python tools/learn_series_prior.py
 
@@ -7,18 +7,21 @@ value of generated series. No real series has a part in it. It takes about 90 CP
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from fslkit.apply.stream import series as _series
+from fslkit.apply.stream import regression
 from fslkit.apply.stream.rows import Rows, Series, prepare
 from fslkit.apply.stream.trend import Prior
-from fslkit.datasets import _series as generated
 
-OUT = Path(_series.__file__).with_name("_learned_prior.py")
-ABOUT = "The numbers of the `_trend.Prior` that predicts. `python tools/learn_series_prior.py` writes this file."
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+import generated_series  # noqa: E402
+
+OUT = Path(regression.__file__).with_name("learned_prior.py")
+ABOUT = "The numbers of the flexible `trend.Prior`. `python tools/learn_series_prior.py` writes this file."
 HAZARD, N_HYPOTHESES = 0.01, 10
 SHAPES = ((50, 0), (100, 0), (200, 0), (100, 0), (300, 0), (120, 2)) * 3  # each batch's rows and features
 ROWS_IN_A_BATCH = 3600
@@ -45,10 +48,10 @@ BY_HAND = {
     "same_kind": 1.0,
     "wild_share": 0.002,
     "wild_again": 0.1,
-    "hazard_factor": 1.0,
+    "hazard_rows": 1e30,
 }
 # The hazard is the user's, the noise has no floor, and a lone jump is likelier a switch than wild.
-FIXED = "hazard_factor noise_rows noise_by_jitter noise_by_spread jump_by_error jump_by_spread wild_share wild_again"
+FIXED = "hazard_rows noise_rows noise_by_jitter noise_by_spread jump_by_error jump_by_spread wild_share wild_again"
 
 
 def draw(shapes, seed):
@@ -56,7 +59,11 @@ def draw(shapes, seed):
     random = np.random.default_rng(seed)
 
     def one(n_rows, n_features):
-        return generated.table(n_rows, n_features, random) if n_features else generated.series(n_rows, random)
+        return (
+            generated_series.table(n_rows, n_features, random)
+            if n_features
+            else generated_series.series(n_rows, random)
+        )
 
     return [[one(*shape) for _ in range(ROWS_IN_A_BATCH // shape[0])] for shape in shapes]
 
@@ -65,19 +72,14 @@ def rows_of(batch):
     return Rows.join([prepare(Series(each.y, each.x, each.times, each.period), hindsight=False) for each in batch])
 
 
-def log_evidence(steps):
-    """log p(y | the earlier rows), as (stream, row)."""
-    return torch.stack([(step.log_before + step.log_y).logsumexp(1) for step in steps], 1)
-
-
 def prediction_loss(prior, rows):
     """-log p(next value), in units of the step. It is clamped, and exact repeats are left out.
 
     Otherwise one far value could rule a step, and a kind with no noise at all would earn without bound.
     """
-    steps = _series.run(rows, prior, HAZARD, N_HYPOTHESES)
-    losses = -log_evidence(steps) - rows.setting.step.flatten(1).log()
-    moved = (rows.y + rows.season).diff(prepend=rows.y[:, :1]).abs() > 1e-9 * rows.setting.step.flatten(1)
+    steps = regression.run(rows, prior, HAZARD, N_HYPOTHESES)
+    losses = -torch.stack([step.log_evidence for step in steps], 1) - rows.units.step.flatten(1).log()
+    moved = (rows.y + rows.season).diff(prepend=rows.y[:, :1]).abs() > 1e-9 * rows.units.step.flatten(1)
     return losses[moved & rows.may_switch.bool()].clamp(-3, 10).mean()
 
 
@@ -103,7 +105,7 @@ def learn(batches, n_steps=N_STEPS):
 
 def write(numbers, path):
     lines = "".join(f'    "{name}": {value},\n' for name, value in numbers.items())
-    path.write_text(f'"""{ABOUT}"""\n\nAHEAD = {{\n{lines}}}\n', encoding="utf-8")
+    path.write_text(f'"""{ABOUT}"""\n\nFLEXIBLE = {{\n{lines}}}\n', encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="the columns to predict from, if any (default: all with numbers)",
     )
-    parser.add_argument("--hazard", default=0.01, help="the chance of a switch at each row (default: 0.01)")
+    parser.add_argument("--hazard", type=float, default=0.01, help="the chance of a switch at each row (default: 0.01)")
     parser.add_argument(
         "--season",
         default="auto",

@@ -5,25 +5,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from fslkit import _files
-from fslkit.apply.stream import changes as _changes
-from fslkit.apply.stream import clock as _clock
-from fslkit.apply.stream import pruned as _pruned
-from fslkit.apply.stream import series as _series
-from fslkit.apply.stream import switches as _switches
-from fslkit.apply.stream import untrained as _untrained
+from fslkit.apply.stream import changes, classification, columns, regression, wording
+from fslkit.apply.stream.clock import clock_of_rows, clock_of_stamps
 from fslkit.apply.stream.rows import Series
-from fslkit.datasets.tables import Table, read_table
-from fslkit.datasets.tables.features import choose_features
+from fslkit.apply.stream.time_column import find_time, time_line
+from fslkit.apply.table_features import choose_features
+from fslkit.datasets.tables import read_table
 from fslkit.datasets.tables.report import describe
-from fslkit.datasets.tables.time import find_time
 from fslkit.plots import streams
-from fslkit.runs import parameters
-from fslkit.runs.checkpoints import progress
 
 MAX_FEATURES, MAX_CLASSES = 100, 100
+COPY_OF_TARGET = "the target can be worked out from it exactly, which would hide every switch; --features keeps it"
 
 
 def stream_file(
@@ -48,61 +42,65 @@ def stream_file(
     reading   `decimal`, `date_order`, `encoding` and `sheet`, as `read_table` takes them
     """
     file, out = Path(file).expanduser(), _files.csv_path(out)
-    hazard = parameters.convert("hazard", hazard, parameters.number(0, 1))
-    task = parameters.convert("task", task, parameters.one_of("auto", "regression", "classification"))
+    if not 0 < hazard < 1:
+        raise ValueError(f"hazard={hazard!r} must lie between 0 and 1, since it is the chance of a switch at each row.")
     period = _period(season)
     table = read_table(file, target, **reading)
     target = table.name(target)
     if out.exists() and out.samefile(file):
         raise ValueError(f"{out} is the input. Choose another name for the output.")
-    task, reason = _choose_task(table, target, task)
+    task, reason = columns.choose_task(table, target, task)
     times = find_time(table, target, time)
-    chosen = choose_features(table, target, features, time=times)
+    chosen = choose_features(table, target, features, skip=times.columns if times else [])
     if (n_features := len(chosen.numbers)) > MAX_FEATURES:
         raise ValueError(f"There are {n_features} features, and the limit is {MAX_FEATURES}. Choose by --features.")
 
-    order = times.order if times else table.cells.index  # the file's row numbers, oldest first
-    stamps = times.stamps[order].reset_index(drop=True).ffill().bfill() if times else None
-    clock = _clock.of_rows(len(order)) if stamps is None else _clock.of_stamps(stamps)
-    x = table.numbers(chosen.numbers).loc[order].to_numpy(float, copy=True)
-    truth = table.numbers([target])[target] if task == "regression" else table.labels(target)
-    truth = truth.loc[order].reset_index(drop=True)
+    # From here on, rows are in time order, and keep the file's row numbers as their index.
+    order = times.order if times else table.cells.index
+    names = [target, *chosen.numbers] if task == "regression" else chosen.numbers
+    numbers, notes = columns.without_missing_codes(table.numbers(names).loc[order])
+    truth = numbers[target] if task == "regression" else table.labels(target).loc[order]
     codes, labels = truth.factorize()
+    y = truth if task == "regression" else pd.Series(codes, order).where(truth.notna())
+    copies = columns.copies_of_target(numbers[chosen.numbers], y) if features is None else []
+    x = numbers[chosen.numbers].drop(columns=copies)
+    chosen = chosen._replace(numbers=list(x), left_out=chosen.left_out | dict.fromkeys(copies, COPY_OF_TARGET))
+
+    stamps, clock = None, clock_of_rows(len(order))
+    if times:
+        stamps = times.stamps[order].ffill().bfill().rename(" ".join(times.columns))
+        columns.refuse_mixed_series(stamps, y, table.cells.loc[order].filter(chosen.left_out))
+        clock = clock_of_stamps(stamps)
     if task == "classification" and len(labels) > MAX_CLASSES:
         raise ValueError(f"Column {target!r} has {len(labels):,} different labels, and the limit is {MAX_CLASSES}.")
     if period and task == "classification":
         raise ValueError(f"A season needs a quantity, but {target!r} is taken as labels, {reason}.")
-    if period and 2 * period > clock.times[-1]:
-        raise ValueError(
-            f"A season of {period:,} needs two whole cycles, and the rows span {clock.times[-1]:,.0f} steps."
-        )
-    _files.make_folder(out.parent)
-    print(describe(table, target, chosen, times, in_order=True))
-    print(f"{task.capitalize()} of {target!r}, {reason}.")
+    if period and 2 * period > (span := clock.times[-1]):
+        raise ValueError(f"A season of {period:,} needs two whole cycles, and the rows span {span:,.0f} steps.")
+    series = Series(y.to_numpy(float), x.to_numpy(float), clock.times, clock.period if period is None else period)
 
-    series = None
-    if task == "regression":
-        series = Series(truth.to_numpy(float), x, clock.times, clock.period if period is None else period)
-        if 0 < 2 * series.period <= clock.times[-1]:
-            print(_switches.describe_season(series, clock))
-        result = pd.DataFrame(progress(_series.regress(series, hazard), "rows", total=len(x), delay=3))
-    else:
-        guesses = _untrained.classify(torch.tensor(x), torch.tensor(codes), hazard)
-        result = pd.DataFrame(progress(guesses, "rows", total=len(x), delay=3))
-        result["prediction"] = result.prediction.map(dict(enumerate(labels)))
-    switches = _pruned.switches(result.pop("best_run").tolist())
-    result["segment"] = np.searchsorted(switches, result.index, side="right")
-
-    in_file_order = result.set_axis(order).sort_index()
-    _files.write_csv(out, in_file_order, index_label="row")
     plot = out.with_suffix(".plot.png")
-    with _files.atomic(plot) as draft:
-        across = None if times is None or stamps is None else stamps.rename(" ".join(times.columns))
-        streams.predictions(result, truth, target, switches, across).savefig(draft, dpi=110)
-    changes = _changes.changes(series, switches) if series else [[] for _ in switches]
-    print(_switches.describe(order[switches], times, changes, clock, list(chosen.numbers)))
+    with _files.claim_outputs("stream", out, plot):
+        print(describe(table, target, chosen, time_line(times)), *notes, sep="\n")
+        print(f"{task.capitalize()} of {target!r}, {reason}.")
+        if task == "regression":
+            if 0 < 2 * series.period <= clock.times[-1]:
+                print(wording.describe_season(series.period, clock))
+            result, switches = regression.regress(series, hazard)
+        else:
+            result, switches = classification.classify(series.x, codes, hazard)
+            result["prediction"] = result.prediction.map(dict(enumerate(labels)))
+        result["segment"] = np.searchsorted(switches, result.index, side="right")
+
+        in_file_order = result.set_axis(order).sort_index().rename_axis("row")
+        _files.write_csv(out, in_file_order, index_label="row")
+        figure = streams.predictions(result, truth.reset_index(drop=True), target, switches, stamps)
+        with _files.atomic(plot) as draft:
+            figure.savefig(draft, dpi=110)
+    changed = changes.changes(series, switches) if task == "regression" else [[] for _ in switches]
+    print(wording.describe_switches(order[switches], times, changed, clock, list(x)))
     print(f"Wrote {out} and {plot}")
-    return in_file_order.rename_axis("row")
+    return in_file_order
 
 
 def _period(season: int | str) -> int | None:
@@ -112,28 +110,3 @@ def _period(season: int | str) -> int | None:
     if not str(season).isdecimal() or int(season) < 2:
         raise ValueError(f"season={season!r} must be 'auto', 'none', or a whole number from 2, such as 12 for months.")
     return int(season)
-
-
-def _choose_task(table: Table, target: str, task: str) -> tuple[str, str]:
-    kind = table.kind(target)
-    if kind == "empty":
-        raise ValueError(f"{table.path}: column {target!r} is empty, so there is nothing to learn from.")
-    if task != "auto":
-        return task, "as asked"
-    if kind == "dates":
-        raise ValueError(f"{table.path}: column {target!r} holds dates. The target must hold numbers or labels.")
-    if table.is_boolean(target):
-        return "classification", "since it holds booleans"
-    if kind == "text":
-        cells = table.column(target).dropna()
-        if cells.nunique() > max(10, len(cells) / 2):
-            raise ValueError(
-                f"{table.path}: column {target!r} holds text, such as {cells.iloc[0]!r}, that is too varied for "
-                "labels. Remove any units from its numbers, or give --task classification."
-            )
-        return "classification", "since it holds text"
-    values = set(table.numbers([target])[target].dropna())
-    codes = [set(range(first, first + count)) for first in (0, 1) for count in (3, 4, 5)]
-    if len(values) == 2 or values in codes:
-        return "classification", f"since its {len(values)} values look like labels (--task regression overrides that)"
-    return "regression", "since it holds a quantity (--task classification overrides that)"

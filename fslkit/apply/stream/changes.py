@@ -30,7 +30,9 @@ class _Fit(NamedTuple):
 
 
 def changes(series: Series, switches: list[int]) -> list[list[Change]]:
-    """For each switch, the changes that stand out, or else the one that comes nearest to it. Seasons are left out."""
+    """For each switch, the changes that are clear, or else the clearest one. The season is taken out first."""
+    if not switches:
+        return []
     rows = prepare(series, hindsight=True)
     known = np.flatnonzero(~np.isnan(series.y))
     y, x, n_features = rows.y[0].numpy() + rows.origin.item(), rows.x[0].numpy(), series.x.shape[1]
@@ -40,7 +42,7 @@ def changes(series: Series, switches: list[int]) -> list[list[Change]]:
         sides = earlier[-MOST_ROWS:], later[:MOST_ROWS]
         usual_x = x[np.concatenate(sides)].mean(0)
         before, after = (_fit(y[side], series.times[side] - series.times[row], x[side] - usual_x) for side in sides)
-        found.append(_compare(before, after, rows.setting.usual_gap[0, row].item(), n_features))
+        found.append(_compare(before, after, rows.units.usual_gap[0, row].item(), n_features))
     return found
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 SECONDS_IN = {"week": 604_800, "day": 86_400, "hour": 3_600, "minute": 60, "second": 1}
 DAYS_IN_A_WEEK, WEEKS_IN_A_YEAR, MONTHS_IN_A_YEAR = 7, 52, 12
-FIRST_GAPS = 20  # which set the step, so that later rows have no say in an earlier prediction
+FIRST_GAPS = 20  # which set the step, so that later rows cannot change an earlier prediction
 LONGEST_SEASON = 1_440  # the minutes of a day
 
 
@@ -18,15 +18,15 @@ class Clock(NamedTuple):
     step: float  # in those units
 
 
-def of_rows(n_rows: int) -> Clock:
+def clock_of_rows(n_rows: int) -> Clock:
     return Clock(np.arange(n_rows, dtype=float), 0, "row", 1.0)
 
 
-def of_stamps(stamps: pd.Series) -> Clock:
+def clock_of_stamps(stamps: pd.Series) -> Clock:
     """From dates or plain numbers, oldest first. A row without one takes that of the row before."""
     stamps = stamps.ffill().bfill()
     if stamps.nunique() < 2:
-        return of_rows(len(stamps))
+        return clock_of_rows(len(stamps))
     if not pd.api.types.is_datetime64_any_dtype(stamps):
         times, step = _in_steps(stamps.to_numpy(float))
         return Clock(times, 0, "unit of time", step)

@@ -1,6 +1,6 @@
-"""The numbers of the `_trend.Prior` that predicts. `python tools/learn_series_prior.py` writes this file."""
+"""The numbers of the flexible `trend.Prior`. `python tools/learn_series_prior.py` writes this file."""
 
-AHEAD = {
+FLEXIBLE = {
     "weight": [1.47, 0.563, 0.938, 0.851, 0.678],
     "white": [0.987, 0.0776, 0.88, 0.0107, 0.00793],
     "deviation": [0.011, 2.11, 0.17, 0.0368, 0.0111],
@@ -20,5 +20,5 @@ AHEAD = {
     "same_kind": 2.4,
     "wild_share": 0.002,
     "wild_again": 0.1,
-    "hazard_factor": 1.0,
+    "hazard_rows": 1e30,
 }

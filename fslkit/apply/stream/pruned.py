@@ -1,6 +1,6 @@
 """The filter on a batch of long streams, with Viterbi's recursion for the most probable segmentation beside it.
 
-It keeps a fixed number of hypotheses, as `Online` does for one stream. Gradients pass through it.
+It keeps a fixed number of hypotheses, as `moca.Online` does for one stream. Gradients pass through it.
 """
 
 from collections.abc import Sequence
@@ -10,9 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fslkit.moca import filter
-
-N_YOUNG = 3  # a task is not pruned in its first rows, where it has paid for the switch and earned nothing yet
+N_YOUNG = 3  # a task is not pruned in its first rows, since it needs a few to make up for the low hazard
 IMPOSSIBLE = -1e30  # log 0, kept finite for the gradients' sake
 
 
@@ -43,16 +41,16 @@ def start(prior: Tensor) -> Hypotheses:
 
 def condition(hypotheses: Hypotheses, log_likelihood: Tensor | float, states: Tensor) -> Hypotheses:
     """Bayes' rule, for a likelihood (stream, hypothesis) and the states that have taken its evidence in."""
-    log_belief = filter.condition(hypotheses.log_belief, log_likelihood)
-    log_best = filter.condition(hypotheses.log_best, log_likelihood)
+    log_belief = (hypotheses.log_belief + log_likelihood).log_softmax(1)
+    log_best = (hypotheses.log_best + log_likelihood).log_softmax(1)
     return Hypotheses(log_belief, states, hypotheses.run_lengths, log_best)
 
 
 def advance(hypotheses: Hypotheses, prior: Tensor, hazard: Tensor, n_hypotheses: int) -> Hypotheses:
     """Drop the least probable run if there is no room. Then each run grows, or with `hazard` (stream,) one starts."""
     if hypotheses.log_belief.shape[1] >= n_hypotheses:
-        worth = hypotheses.log_belief.masked_fill(hypotheses.run_lengths < N_YOUNG, torch.inf)
-        kept = torch.arange(len(worth))[:, None], worth.topk(n_hypotheses - 1).indices
+        priority = hypotheses.log_belief.masked_fill(hypotheses.run_lengths < N_YOUNG, torch.inf)
+        kept = torch.arange(len(priority))[:, None], priority.topk(n_hypotheses - 1).indices
         hypotheses = Hypotheses(*(field[kept] for field in hypotheses))
     log_switch = torch.where(hazard > 0, hazard.clamp_min(1e-300).log(), IMPOSSIBLE)[:, None]
     log_stay = torch.log1p(-hazard)[:, None]

@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fslkit.apply.stream import scales as _scales
-from fslkit.apply.stream import season as _season
-from fslkit.apply.stream.trend import Setting
+from fslkit.apply.stream import scales
+from fslkit.apply.stream.season import seasonal_part
+from fslkit.apply.stream.trend import Units
 
 N_WARM_UP = 5  # targets that must be seen before a switch is considered, since they set the first scale
 LEAST_ERROR = 1e-4  # as a share of the step
 ROUNDING = 0.1  # the least step and error, as a share of the smallest move
-LONGEST_GAP = 1e3  # in usual gaps; a longer one counts as this, to keep variances within the arithmetic's reach
+LONGEST_GAP = 1e3  # in usual gaps; a longer one counts as this, so that variances do not overflow
 BLOCK_ROWS = 20  # few enough that most blocks lie within one task
 FAR_FENCE = 1e3  # for values that are replaced before the filter can judge them
 NO_SCALE = 1e-30  # the step of a series that has not varied
@@ -33,18 +33,18 @@ class Series(NamedTuple):
 class Rows(NamedTuple):
     """Some series of one length. Each tensor is (stream, row, ...)."""
 
-    y: Tensor  # less the origin and the season
+    y: Tensor  # minus the origin and the season
     x: Tensor
     origin: Tensor  # (stream,), the first level
     season: Tensor
     may_switch: Tensor
-    setting: Setting  # whose `error` is the least that the filter may take
+    units: Units  # its `error` is only a lower limit: the filter measures its own errors as it goes
 
     @staticmethod
     def join(batch: Sequence["Rows"]) -> "Rows":
-        *tensors, settings = zip(*batch, strict=True)
+        *tensors, units = zip(*batch, strict=True)
         y, x, origin, season, may_switch = map(torch.cat, tensors)
-        return Rows(y, x, origin, season, may_switch, Setting(*map(torch.cat, zip(*settings, strict=True))))
+        return Rows(y, x, origin, season, may_switch, Units(*map(torch.cat, zip(*units, strict=True))))
 
 
 def prepare(series: Series, hindsight: bool) -> Rows:
@@ -53,19 +53,19 @@ def prepare(series: Series, hindsight: bool) -> Rows:
     warm = int(y.dropna().index[:N_WARM_UP][-1])  # the row by which there is a first scale
     origin = y[: warm + 1].median()
     y = y - origin
-    tame = _scales.tamed(y, hindsight)
+    tame = scales.tamed(y, hindsight)
     if not hindsight:
-        tame[: warm + 1] = _scales.tamed(y[: warm + 1], centred=True)
-    y[: warm + 1] = _scales.tamed(y[: warm + 1], True, FAR_FENCE)  # a wild value must not set the first level
-    resolution = _scales.resolution(y)
+        tame[: warm + 1] = scales.tamed(y[: warm + 1], centred=True)
+    y[: warm + 1] = scales.tamed(y[: warm + 1], True, FAR_FENCE)  # a wild value must not set the first level
+    resolution = scales.resolution(y)
 
     season = pd.Series(0.0, y.index)
     if series.period:
         steps = np.floor(series.times - series.times[0] + 0.5).astype(int)
         # A shop's Sundays look wild until the season is out, so before that only the farthest values are tamed.
-        season = _season.season(_scales.tamed(y, hindsight, FAR_FENCE), steps, series.period, hindsight)
+        season = seasonal_part(scales.tamed(y, hindsight, FAR_FENCE), steps, series.period, hindsight)
         y = y - season
-        tame = (tame - season).where(season == 0, _scales.tamed(y, hindsight))
+        tame = (tame - season).where(season == 0, scales.tamed(y, hindsight))
         if x.shape[1]:  # a feature may have the season in it already, and then this column gives it back
             x[x.shape[1]] = season
 
@@ -76,9 +76,12 @@ def prepare(series: Series, hindsight: bool) -> Rows:
     resolution = resolution.to_numpy()[last if hindsight else for_target]
     least = np.nan_to_num(ROUNDING * resolution, nan=NO_SCALE)
 
+    # In hindsight, a shutdown's far zeros must not make every other change look small.
+    is_shut = np.isin(series.y, scales.far_repeats(pd.Series(series.y)) if hindsight else [])
+
     def sizes(values: pd.Series) -> np.ndarray:
         """The step, the jitter and the spread: (3, row)."""
-        measured = [measure(values, hindsight) for measure in (_scales.step, _scales.jitter, _scales.spread)]
+        measured = [measure(values.mask(is_shut), hindsight) for measure in (scales.step, scales.jitter, scales.spread)]
         return np.array(measured)[:, for_target]
 
     step, jitter, spread = np.maximum(sizes(tame), least)
@@ -90,8 +93,8 @@ def prepare(series: Series, hindsight: bool) -> Rows:
         step, jitter, spread = np.maximum(share * sizes(left_over), least)
 
     gaps = np.diff(series.times, prepend=series.times[0])
-    usual_gap = _scales.usual_gap(gaps).to_numpy()[so_far]
-    measures = Setting(
+    usual_gap = scales.usual_gap(gaps).to_numpy()[so_far]
+    measures = Units(
         gap=_tensor(np.minimum(gaps, LONGEST_GAP * usual_gap)),
         usual_gap=_tensor(usual_gap),
         last=_tensor(tame.ffill().shift().fillna(0)),
@@ -103,15 +106,15 @@ def prepare(series: Series, hindsight: bool) -> Rows:
         feature_scale=_tensor(feature_scale),
     )
     may_switch = (rows > warm) & (y.notna() | (not hindsight))  # a segment opens with a value
-    setting = Setting(*(measure[:, :, None, None] for measure in measures))
-    return Rows(_tensor(y), _tensor(x), _tensor(origin), _tensor(season), _tensor(may_switch), setting)
+    units = Units(*(measure[:, :, None, None] for measure in measures))
+    return Rows(_tensor(y), _tensor(x), _tensor(origin), _tensor(season), _tensor(may_switch), units)
 
 
 def _filled(x: pd.DataFrame) -> pd.DataFrame:
-    """Each column less its first value. A missing one counts as the mean so far, and so does a wild one."""
+    """Each column minus its first value. A missing one counts as the mean so far, and so does a wild one."""
     for name in x:
-        had_varied = _scales.resolution(x[name]).shift().notna()
-        x[name] = x[name].mask(had_varied & (x[name] != _scales.tamed(x[name], fence=FAR_FENCE)))
+        had_varied = scales.resolution(x[name]).shift().notna()
+        x[name] = x[name].mask(had_varied & (x[name] != scales.tamed(x[name], fence=FAR_FENCE)))
     x = x - x.bfill().iloc[0]
     return x.fillna(x.expanding().mean()).fillna(0)
 
@@ -119,7 +122,7 @@ def _filled(x: pd.DataFrame) -> pd.DataFrame:
 def _unexplained(y: pd.Series, x: pd.DataFrame) -> tuple[pd.Series, float]:
     """What one regression on the features leaves over, and the share of that which regressions on short blocks leave.
 
-    They regress moves on moves, which neither a trend nor a shift misleads.
+    Both regress the moves of y on those of the features, so neither a trend nor a shift misleads them.
     """
     features = (x / x.std().where(x.std() > 0, 1)).to_numpy()
     moves = np.diff(np.column_stack([features, y])[y.notna()], axis=0)

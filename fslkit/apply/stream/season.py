@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fslkit.apply.stream import scales as _scales
+from fslkit.apply.stream import scales
 
 N_CYCLES = 7
 SPARSEST = 50  # with more steps than this to a row, too few rows share a place in the cycle
@@ -13,7 +13,7 @@ FAR_BETTER = 0.7  # the share of the misfit that is left
 MOST_GROWTH = 1.5  # how much larger it may be than in those cycles
 
 
-def season(values: pd.Series, steps: np.ndarray, period: int, hindsight: bool = False) -> pd.Series:
+def seasonal_part(values: pd.Series, steps: np.ndarray, period: int, hindsight: bool = False) -> pd.Series:
     """The seasonal part of each value, which is 0 where the series shows none.
 
     `steps` (row,) are the rows' times as whole numbers, and `period` of them make a cycle. Without `hindsight` a row's
@@ -29,7 +29,7 @@ def season(values: pd.Series, steps: np.ndarray, period: int, hindsight: bool = 
 
     # Regress the series' moves on the profile's, to see how far the profile can be trusted.
     moves = pd.DataFrame({"value": values, "profile": profile}).dropna().diff().dropna()
-    moves["value"] = moves.profile + _scales.tamed(moves.value - moves.profile, hindsight)
+    moves["value"] = moves.profile + scales.tamed(moves.value - moves.profile, hindsight)
     n_rows = max(100, 4 * period) * (2 if hindsight else 1)
     near = moves.value.rolling(n_rows, min_periods=4, center=hindsight)
     correlation = near.corr(moves.profile).clip(-1, 1)

@@ -7,8 +7,8 @@ there is makes a *kind* of task, and the learner weighs a few kinds by Bayes' ru
 
 Given the kind, a Kalman filter follows (level, slope, deviation) in y and in each feature alike. What it fails to
 predict of y is regressed on what it fails to predict of the features, as in ALPaCA. This is de Jong's augmented filter.
-The size of the noise is unknown, so predictions are Student's t, and any row may be a wild one that teaches nothing.
-All tensors are float64.
+The size of the noise is unknown, so predictions are Student's t, and any row may be *wild*: an outlier that teaches
+nothing. All tensors are float64.
 """
 
 import math
@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 WILD_ROWS = 50.0  # the rows of evidence that the prior's share of wild rows is worth
-WILD_FREEDOM, JUMP_FREEDOM = 1.0, 1.5  # a wild value has heavier tails than a task's first, so the farthest are wild
+# Degrees of freedom. A wild value has heavier tails than a task's first value, so the farthest values count as wild.
+WILD_FREEDOM, JUMP_FREEDOM = 1.0, 1.5
 DIFFUSE = 1e4  # how much wider than the rest the prior on the level is, as a variance
 _LEVEL = torch.tensor([1.0, 0.0, 0.0], dtype=torch.float64)
 _READ = torch.tensor([1.0, 0.0, 1.0], dtype=torch.float64)  # a row shows level + deviation
@@ -49,7 +50,7 @@ class Prior(NamedTuple):
     same_kind: Tensor  # the odds that a new task keeps the last one's kind, against drawing one afresh
     wild_share: Tensor  # of the rows
     wild_again: Tensor  # the odds that a wild row brings another
-    hazard_factor: Tensor  # multiplies the odds of a switch
+    hazard_rows: Tensor  # the rows of evidence that the given hazard is worth, against the switches seen so far
 
     @staticmethod
     def of(*streams: dict) -> "Prior":
@@ -58,8 +59,8 @@ class Prior(NamedTuple):
         return Prior(*(field.view(len(streams), 1, -1) for field in fields))
 
 
-class Setting(NamedTuple):
-    """What gives a prior its units at one row. Each field is (stream, 1, 1), or (stream, row, 1, 1) for a series."""
+class Units(NamedTuple):
+    """The sizes that scale a prior at one row. Each is (stream, 1, 1), or (stream, row, 1, 1) for a series."""
 
     gap: Tensor  # the time since the last row
     usual_gap: Tensor
@@ -77,7 +78,7 @@ class State(NamedTuple):
 
     log_weight: Tensor  # of the kind
     n_seen: Tensor
-    n_tame: Tensor  # the expected number of those rows that were not wild
+    n_tame: Tensor  # the expected number of those rows that were tame, which means not wild
     was_wild: Tensor  # the probability that the last one was
     mean: Tensor  # (..., 3, column), of level, slope and deviation
     covariance: Tensor  # (..., 3, 3)
@@ -108,20 +109,20 @@ class Parts(NamedTuple):
 class Trend:
     """The learner at one row. x is (stream, feature), y (stream,), and states (stream, run_length, kind, state)."""
 
-    def __init__(self, prior: Prior, setting: Setting):
+    def __init__(self, prior: Prior, units: Units):
         self.prior = prior
-        self.setting = setting
-        floor = torch.hypot(prior.noise_by_jitter * setting.jitter, prior.noise_by_spread * setting.spread)
-        self.noise = torch.hypot(prior.noise_by_error * setting.error, floor)
-        self.jump = torch.hypot(prior.jump_by_error * setting.error, prior.jump_by_spread * setting.spread)
-        self.n_columns = setting.feature_scale.shape[-1] + 1
+        self.units = units
+        floor = torch.hypot(prior.noise_by_jitter * units.jitter, prior.noise_by_spread * units.spread)
+        self.noise = torch.hypot(prior.noise_by_error * units.error, floor)
+        self.jump = torch.hypot(prior.jump_by_error * units.error, prior.jump_by_spread * units.spread)
+        self.n_columns = units.feature_scale.shape[-1] + 1
 
     def new_task(self, last_kind: Tensor | float = 0.0) -> Tensor:
         """The state that has seen nothing (stream, 1, kind, state), after a task of these kinds (stream, 1, kind)."""
-        prior, setting = self.prior, self.setting
-        slope = ((prior.slope_by_step * setting.step + prior.slope_by_spread * setting.spread) / self.noise) ** 2
+        prior, units = self.prior, self.units
+        slope = ((prior.slope_by_step * units.step + prior.slope_by_spread * units.spread) / self.noise) ** 2
         level = DIFFUSE * (1 + prior.white + prior.deviation + slope)
-        variances = [level, slope / setting.usual_gap**2, prior.deviation.expand_as(slope)]
+        variances = [level, slope / units.usual_gap**2, prior.deviation.expand_as(slope)]
         weight = prior.weight / prior.weight.sum(-1, keepdim=True) + prior.same_kind * last_kind
         zero = torch.zeros_like(slope)
         return State(
@@ -156,9 +157,9 @@ class Trend:
         parts = Parts(
             log_weight=state.log_weight,
             freedom=freedom.masked_fill(first, JUMP_FREEDOM),
-            centre=torch.where(first, self.setting.last, centre),
+            centre=torch.where(first, self.units.last, centre),
             scale=torch.where(first, self.jump, (noise * variance).sqrt()),
-            wild_share=(wild_share * self.setting.can_be_wild).masked_fill(first, 0).clamp_min(1e-300),
+            wild_share=(wild_share * self.units.can_be_wild).masked_fill(first, 0).clamp_min(1e-300),
         )
         return parts, state
 
@@ -166,7 +167,7 @@ class Trend:
         """From what `predict` gave: the log-likelihood of y (stream, run_length), and the state that has learned it."""
         row = torch.cat([x, y[:, None]], 1)[:, None, None]
         distance = (row[..., -1] - parts.centre) / parts.scale
-        wild_distance = (row[..., -1] - self.setting.last) / self.jump
+        wild_distance = (row[..., -1] - self.units.last) / self.jump
         log_tame = (-parts.wild_share).log1p() + _log_student(distance, parts.freedom) - parts.scale.log()
         log_wild = (parts.wild_share / (math.pi * self.jump)).log() - (wild_distance**2).log1p()  # Cauchy's density
         log_y = torch.logaddexp(log_tame, log_wild)
@@ -180,8 +181,8 @@ class Trend:
         gain = shared * (tame / variance)[..., None]
         mean_gain = torch.where(first[..., None], _LEVEL, gain)
 
-        # Student's t gives a far row less say in the noise and the coefficients.
-        say = (tame * (parts.freedom + 1) / (parts.freedom + distance**2) / variance).masked_fill(first, 0)
+        # Student's t gives a far row less influence on the noise and the coefficients.
+        influence = (tame * (parts.freedom + 1) / (parts.freedom + distance**2) / variance).masked_fill(first, 0)
         log_joint = state.log_weight + log_y
         learned = State(
             log_weight=log_joint.log_softmax(-1),
@@ -190,13 +191,13 @@ class Trend:
             was_wild=1 - tame,
             mean=state.mean + _outer(mean_gain, errors),
             covariance=state.covariance - _outer(gain, shared),
-            scatter=state.scatter.addcmul((say[..., None] * errors)[..., None], errors[..., None, :]),
+            scatter=state.scatter.addcmul((influence[..., None] * errors)[..., None], errors[..., None, :]),
         )
         return log_joint.logsumexp(-1), learned
 
     def _move(self, state: State) -> State:
         """Let the time since the last row pass."""
-        prior, gap, usual_gap = self.prior, self.setting.gap, self.setting.usual_gap
+        prior, gap, usual_gap = self.prior, self.units.gap, self.units.usual_gap
         rows = gap / usual_gap
         slope_left, deviation_left = (-rows / prior.slope_rows).exp(), (-rows / prior.deviation_rows).exp()
         transition = torch.stack([torch.ones_like(slope_left), slope_left, deviation_left], -1).diag_embed()
@@ -212,7 +213,7 @@ class Trend:
 
     def _regress(self, scatter: Tensor, errors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The features' effect on y, the scatter that they explain, and the variance that their coefficients add."""
-        unit = self.setting.feature_scale * self.noise[..., None]  # in which the prior is N(0, I)
+        unit = self.units.feature_scale * self.noise[..., None]  # in which the prior is N(0, I)
         precision = scatter[..., :-1, :-1] / _outer(unit, unit)
         diagonal = precision.diagonal(dim1=-2, dim2=-1)
         diagonal += 1 + 1e-12 * diagonal  # the second term outweighs rounding, where features repeat each other

@@ -1,4 +1,4 @@
-"""Medians and intervals of mixtures of Student's t.
+"""Medians and intervals of predictions, each of which is a mixture of Student's t.
 
 Mixtures come as their weights, degrees of freedom, centres and scales: (4, mixture, part).
 """

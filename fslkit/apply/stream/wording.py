@@ -6,20 +6,21 @@ import pandas as pd
 
 from fslkit.apply.stream.changes import Change
 from fslkit.apply.stream.clock import Clock
-from fslkit.apply.stream.rows import Series
-from fslkit.datasets.tables.time import Time
+from fslkit.apply.stream.time_column import Time
 
 MOST_LISTED = 20  # rows in the first line
 MOST_DIGITS = 12
 
 
-def describe_season(series: Series, clock: Clock) -> str:
+def describe_season(period: int, clock: Clock) -> str:
     first, *rest = clock.unit.split()
-    length = " ".join([f"{series.period * clock.step:,g}", f"{first}s", *rest])
+    length = " ".join([f"{period * clock.step:,g}", f"{first}s", *rest])
     return f"A season of {length} is used where the rows show one (--season changes that)."
 
 
-def describe(rows: pd.Index, times: Time | None, changes: list[list[Change]], clock: Clock, features: list[str]) -> str:
+def describe_switches(
+    rows: pd.Index, times: Time | None, changes: list[list[Change]], clock: Clock, features: list[str]
+) -> str:
     """A line of the switches' rows, in the file's numbering, then a line for each with its date and its changes."""
     listed = ", ".join(map(str, rows[:MOST_LISTED])) + ", ..." * (len(rows) > MOST_LISTED)
     lines = [f"In hindsight, the switches are at rows: {listed or 'none'}."]

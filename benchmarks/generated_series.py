@@ -1,4 +1,4 @@
-"""Generated series, as varied as real ones, whose switches are known.
+"""Generated series whose switches are known, for benchmarks/stream.py and tools/learn_series_prior.py.
 
 A series is a background that is no switch (noise, wander, growth, a season) and a few switches that stand out from it.
 It is then recorded as real ones are: rounded, counted, interpolated, at uneven times, with outliers, in any unit.
