@@ -14,11 +14,10 @@ import torch
 
 from fslkit import maml
 from fslkit.datasets import omniglot
-from fslkit.maml import published
 from fslkit.runs import storage
-from fslkit.runs.claims import estimate
+from fslkit.runs.claims import estimate, published
 
-SETTINGS = {f"{n_way}w{n_shot}s": figure for (n_way, n_shot), figure in published.STUDY.items()}
+SETTINGS = ["5w1s", "5w5s", "20w1s", "20w5s"]
 
 
 @torch.no_grad()
@@ -39,7 +38,7 @@ def answers(model, recipe, classes, n_episodes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("settings", nargs="*", default=list(SETTINGS))
+    parser.add_argument("settings", nargs="*", default=SETTINGS)
     parser.add_argument("--classes", type=int, default=4000, help="episodes times ways")
     options = parser.parse_args()
 
@@ -51,9 +50,10 @@ def main():
         scores = 100 * by_alphabet.mean()
         accuracy = estimate(scores, weights=by_alphabet.size())
         half_width = accuracy.high - accuracy.mean
+        study_error = 100 - published(f"maml.study.{setting}").value
         print(
             f"{setting}: {accuracy.mean:.1f} ± {half_width:.1f} over {len(scores)} alphabets, "
-            f"which is {half_width / (100 - SETTINGS[setting]):.0%} of the study's error; "
+            f"which is {half_width / study_error:.0%} of the study's error; "
             f"from {scores.min():.1f} ({scores.idxmin()}) to {scores.max():.1f} ({scores.idxmax()})"
         )
 

@@ -25,7 +25,7 @@ from torch.func import functional_call, grad, vmap
 from fslkit import maml
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.runs import machine
+from fslkit.runs import machine, notebooks
 
 SETTINGS = {"5w5s": maml.preset(n_way=5, n_shot=5), "20w1s": maml.preset(n_way=20, n_shot=1)}
 
@@ -39,7 +39,12 @@ def plain_network(n_way):
 
 
 def kit(recipe, device, bfloat16):
-    model = maml.build_model(recipe).to(device)
+    """The kit, with the inner loop that `maml_omniglot` shows."""
+    variables = {"torch": torch, "F": F}
+    for cell in notebooks.cells(notebooks.find("maml_omniglot")):
+        if "method" in cell.tags:
+            exec(cell.source, variables)
+    model = maml.build_model(recipe).using(variables["query_loss"]).to(device)
     return model, maml.MetaGradient(model, recipe.inner_steps, bfloat16=bfloat16, compiled=True)
 
 

@@ -189,13 +189,11 @@ def test_quick_convolutions_have_torchs_first_and_second_derivatives(dtype, size
         assert (ours - theirs).norm() <= (0.02 if dtype == torch.bfloat16 else 1e-12) * theirs.norm()
 
 
-@pytest.mark.filterwarnings("error:Compiling failed")
-@pytest.mark.parametrize("chunk_size", [1, 2])
-def test_compiled_gradient_equals_the_eager_one_on_new_weights_and_episodes(chunk_size, generator, monkeypatch):
-    if chunk_size > 1:  # the compiler is slow, so it gets one of the two traced graphs
-        monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+@pytest.mark.filterwarnings("error:Training runs uncompiled")
+@pytest.mark.parametrize(("chunk_size", "form"), [(1, "compiled"), (2, "traced")])
+def test_compiled_gradient_equals_the_eager_one_on_new_weights_and_episodes(chunk_size, form, generator):
     model = maml.MAML(Network(Block(1, 2), Block(2, 2), nn.Flatten(), nn.Linear(8, 3)), 0.1).using(query_loss)
-    compiled = maml.MetaGradient(model, 1, chunk_size, compiled=True, check=False)
+    compiled = maml.MetaGradient(model, 1, chunk_size, check=False, **{form: True})
     compiled(episodes(generator, dtype=torch.float32))
     torch.optim.SGD(model.parameters(), 0.1).step()
     batch = episodes(generator, dtype=torch.float32)

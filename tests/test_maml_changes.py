@@ -11,7 +11,7 @@ from fslkit import maml
 from fslkit.datasets.episodes import Episodes
 from fslkit.maml import networks
 
-pytestmark = pytest.mark.filterwarnings("error:.*(unchecked|finite differences|Compiling failed|target size)")
+pytestmark = pytest.mark.filterwarnings("error:.*(unchecked|finite differences|runs uncompiled|target size)")
 
 INNER_LR = 0.1
 
@@ -89,10 +89,9 @@ def test_a_loss_may_be_a_module_and_classes_keep_their_accuracy():
     assert maml.evaluate(model, batch, [0]).query_accuracy[0, 0] == 100 * right.float().mean()
 
 
-def test_one_traced_regression_serves_every_batch(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+def test_one_traced_regression_serves_every_batch():
     model = maml.MAML(nn.Linear(2, 1).double(), INNER_LR, loss=nn.MSELoss())
-    compiled = maml.MetaGradient(model, 1, chunk_size=3, compiled=True)
+    compiled = maml.MetaGradient(model, 1, chunk_size=3, traced=True)
     compiled(regression())
     batch = Episodes(*(10 * part for part in regression()))
     compiled(batch)
@@ -131,6 +130,25 @@ def test_a_subclass_changes_the_inner_update_and_carries_its_state():
             return super().inner_update(weights, gradients, step) | velocities
 
     assert_matches_sgd(Momentum(regressor(1), INNER_LR, loss=F.mse_loss), regression(1), F.mse_loss, momentum=0.9)
+
+
+SCHEDULE = {"scale": 1.0}
+
+
+def scheduled(model, weights, episode, n_steps):
+    outputs = model.query_outputs(weights, episode)
+    return SCHEDULE["scale"] * model.gain * F.mse_loss(outputs, episode.query_labels), outputs
+
+
+@pytest.mark.parametrize("where", ["variable", "attribute"])
+def test_a_value_that_changes_in_training_is_not_frozen_by_tracing(where, monkeypatch):
+    model, batch = maml.MAML(regressor(1), INNER_LR).using(scheduled), regression(1)
+    model.gain = 1.0
+    meta_gradient = maml.MetaGradient(model, 1, chunk_size=3, traced=True)
+    before = meta_gradient(batch).query_loss
+    monkeypatch.setitem(*((SCHEDULE, "scale") if where == "variable" else (vars(model), "gain")), 2.0)
+    with pytest.warns(UserWarning, match="has changed"):
+        torch.testing.assert_close(meta_gradient(batch).query_loss, 2 * before)
 
 
 def test_a_subclass_changes_the_inner_loss_alone():

@@ -19,19 +19,13 @@ from fslkit.maml.autodiff.operations import PlainOperations
 from fslkit.maml.networks import Block
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:.*(unchecked|finite differences|Compiling failed)"),
+    pytest.mark.filterwarnings("error:.*(unchecked|finite differences|runs uncompiled)"),
     pytest.mark.filterwarnings("ignore:.*(weight_norm. is deprecated|performance drop)"),
 ]
 
 INNER_LR = 0.3
 WIDTH = 4  # each layer under test maps (example, 2, WIDTH) to that shape
-FORMS = {"looped": {"chunk_size": 1}, "batched": {"chunk_size": 2}, "traced": {"chunk_size": 1, "compiled": True}}
-
-
-@pytest.fixture(autouse=True)
-def trace_only(monkeypatch):
-    """Run the traced graph as it is, since compiling it takes seconds."""
-    monkeypatch.setattr(torch, "compile", lambda graph, **_: graph)
+FORMS = {"looped": {"chunk_size": 1}, "batched": {"chunk_size": 2}, "traced": {"chunk_size": 1, "traced": True}}
 
 
 class Apply(nn.Module):
@@ -370,7 +364,6 @@ REFUSED = {
     "wrong second derivative": (lambda: Apply(Cube.apply), "batched", CONTRADICTED),
     "wrong under vmap": (lambda: Apply(fused_layer_norm, nn.LayerNorm(WIDTH)), "batched", "contradict.*chunk_size=1"),
     "branch": (lambda: Apply(branching), "batched", "vmap cannot batch.*chunk_size=1"),
-    "Python's noise": (lambda: Apply(lambda x: x * random.random()), "traced", "compiled=False"),
 }
 
 
@@ -423,8 +416,16 @@ def test_a_straight_through_estimator_trains_with_a_warning():
 def test_a_branch_on_the_data_is_not_frozen_by_tracing():
     model, batch = maml.MAML(around(Apply(branching)), INNER_LR), episodes(6)
     with pytest.warns(UserWarning, match="runs uncompiled"):
-        scores = maml.MetaGradient(model, 1, compiled=True)(batch)
+        scores = maml.MetaGradient(model, 1, traced=True)(batch)
     torch.testing.assert_close(scores.query_loss, maml.evaluate(model, batch, [1]).query_loss[:, 0])
+
+
+def test_pythons_noise_is_not_frozen_by_tracing():
+    model, batch = maml.MAML(around(Apply(lambda x: x * random.random())), INNER_LR), episodes()
+    meta_gradient = maml.MetaGradient(model, 1, traced=True)
+    with pytest.warns(UserWarning) as caught:
+        assert not torch.equal(meta_gradient(batch).query_loss, meta_gradient(batch).query_loss)
+    assert "draws noise from outside" in str(caught[0].message)
 
 
 def test_the_check_reaches_a_network_written_for_float32():

@@ -37,6 +37,12 @@ def load_photos(folder: Path | str, size: int, n_needed: int = 2) -> Classes:
     return Classes(examples, tuple(classes), f"the images in {folder.resolve().name}")
 
 
+def survey(folder: Path | str) -> tuple[int, bool]:
+    """The size of a folder's smallest class, and whether its images look like photographs and not drawings."""
+    classes = _find_classes(Path(folder).expanduser()).values()
+    return min(map(len, classes)), user_images.look_like_photographs([path for paths in classes for path in paths])
+
+
 def given_splits(classes: Classes) -> list[Classes] | None:
     """The training, validation and test classes, if their folders had divided them."""
     prefixes = [name.rpartition("/")[0] for name in classes.names]

@@ -3,18 +3,33 @@
 from fslkit.maml.learner import MAML, ProtoMAML, Scores
 from fslkit.maml.networks import curve_network
 from fslkit.maml.outer import MetaGradient, evaluate, evaluate_fresh
-from fslkit.maml.recipes import Recipe, build_model, in_form, prepare, preset, recipe_of, restore, sampler
+from fslkit.maml.recipes import (
+    TITLES,
+    Recipe,
+    build_model,
+    departures,
+    from_settings,
+    in_form,
+    prepare,
+    preset,
+    recipe_of,
+    restore,
+    sampler,
+)
 
 __all__ = [
     "MAML",
+    "TITLES",
     "MetaGradient",
     "ProtoMAML",
     "Recipe",
     "Scores",
     "build_model",
     "curve_network",
+    "departures",
     "evaluate",
     "evaluate_fresh",
+    "from_settings",
     "in_form",
     "prepare",
     "preset",

@@ -28,11 +28,14 @@ _OTHER_ARITHMETIC = 1e-2  # even with a GPU's TF32 products
 
 
 @torch.inference_mode(False)
-def check_behaviour(model: MAML, episode: Episodes, n_steps: int, n_way: int, compiled: bool = False) -> None:
-    """Refuse a model whose outputs are not a function of its weights and of the examples that it may see."""
+def check_behaviour(model: MAML, episode: Episodes, n_steps: int, n_way: int, twice: bool = False) -> bool:
+    """Refuse a model whose outputs are not a function of its weights and of the examples that it may see.
+
+    With `twice`, returns whether torch's seed alone makes two calls give the same outputs. Otherwise returns True.
+    """
     twin = _copy(model)
     if twin is None:
-        return
+        return True
     episode = Episodes(*(part.clone() for part in episode))  # a layer may work in place
     episode = episode._replace(query=episode.query[:_MAX_QUERIES], query_labels=episode.query_labels[:_MAX_QUERIES])
 
@@ -51,13 +54,9 @@ def check_behaviour(model: MAML, episode: Episodes, n_steps: int, n_way: int, co
                 outputs = answers(episode.query, n_steps=0)
             if twin.method is None:
                 _refuse_broadcasting(twin, outputs, episode.query_labels)
-            if compiled and not _close(answers(episode.query), answers(episode.query)):
-                raise ValueError(
-                    "The model draws noise from outside torch's global generator, and compiling would keep one draw "
-                    "for ever. Draw it with torch.rand_like, or pass compiled=False."
-                )
             if twin.inductive:
                 _refuse_leaks(answers, episode)
+            return not twice or _close(answers(episode.query), answers(episode.query))
 
 
 def check_derivatives(model: MAML, chunk: Episodes, query_loss: Callable[[MAML, Weights, Episodes], Tensor]) -> None:

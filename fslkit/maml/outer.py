@@ -12,8 +12,8 @@ from torch.func import grad, vmap
 
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
 from fslkit.maml import checks
+from fslkit.maml.autodiff import compiling
 from fslkit.maml.autodiff.calls import call_with
-from fslkit.maml.autodiff.compiling import trace_and_compile
 from fslkit.maml.autodiff.convolutions import QuickConvolutions
 from fslkit.maml.autodiff.norms import PlainNorms
 from fslkit.maml.autodiff.randomness import keeping_generators, same_noise
@@ -35,6 +35,7 @@ class MetaGradient:
     bfloat16    multiply in bfloat16, while weights, inner updates and gradients stay in float32
     compiled    trace and compile the whole episode on first sight of its shape, which takes about a minute
     check       try the model on its first episode, and raise a ValueError if its meta-gradient would be wrong
+    traced      trace without compiling, which takes a few seconds and gains part of that speed
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class MetaGradient:
         bfloat16: bool = False,
         compiled: bool = False,
         check: bool = True,
+        traced: bool = False,
     ):
         self.model = model
         self.inner_steps = inner_steps
@@ -52,9 +54,10 @@ class MetaGradient:
         self.bfloat16 = bfloat16
         self.compiled = compiled
         self.check = check
+        self.traced = traced or compiled
         self._fitted: int | None = None  # the chunk size, if the whole batch has overflowed the device's memory
         self._checked: set[tuple] = set()
-        self._programs: dict[tuple, Callable[..., Any]] = {}
+        self._programs: dict[tuple, tuple[Callable[..., Any], list[Any]]] = {}  # each with the values that it froze
 
     def __call__(self, episodes: Episodes) -> Scores:
         """Returns each episode's scores after the last inner step: fields are (episode,), without a graph."""
@@ -76,7 +79,10 @@ class MetaGradient:
         form = (self.model.method, *weights, *modes, len(chunks[0].support) > 1)  # what a check or a program holds for
         is_new = self.check and form not in self._checked
         if is_new:
-            checks.check_behaviour(self.model, chunks[0].unbind()[0], min(self.inner_steps, 1), n_way, self.compiled)
+            first = chunks[0].unbind()[0]
+            is_repeatable = checks.check_behaviour(self.model, first, min(self.inner_steps, 1), n_way, self.traced)
+            if self.traced and not is_repeatable:
+                self._stop_tracing("the model draws noise from outside torch's global generator")
 
         totals = [torch.zeros_like(weight) for weight in weights.values()]
         scores = []
@@ -116,14 +122,26 @@ class MetaGradient:
         checks.check_derivatives(self.model, Episodes(*(part[:_CHECKED_EPISODES] for part in chunk)), query_loss)
 
     def _program(self, form: tuple, weights: Weights, chunk: Episodes, n_way: int) -> Callable[..., Any]:
-        """`_gradient`, compiled for this chunk's shapes if that was asked for."""
+        """`_gradient`, traced or compiled for this chunk's shapes if that was asked for."""
+        plain = partial(self._gradient, n_way)
+        if not self.traced:
+            return plain
         key = (form, self.inner_steps, n_way, *(part.shape for part in chunk))
-        if self.compiled and key not in self._programs:
+        values = compiling.python_values(self.model)
+        if key not in self._programs:
             looped_on_cpu = len(chunk.support) == 1 and chunk.support.is_cpu
             context = QuickConvolutions() if looped_on_cpu else nullcontext()
             with keeping_generators(chunk.support.device):  # so that a resumed run draws what an unbroken one does
-                self._programs[key] = trace_and_compile(partial(self._gradient, n_way), context, weights, *chunk)
-        return self._programs.get(key, partial(self._gradient, n_way))
+                self._programs[key] = compiling.trace(plain, context, (weights, *chunk), self.compiled), values
+        program, frozen = self._programs[key]
+        if values != frozen:
+            self._stop_tracing("a Python value that the model reads has changed")
+            return plain
+        return program
+
+    def _stop_tracing(self, reason: str) -> None:
+        compiling.warn_uncompiled(f"{reason}, and a graph would not follow that.")
+        self.traced = False
 
 
 def evaluate(

@@ -1,7 +1,7 @@
 """Everything that decides how a MAML model for images is built and trained, and the four named recipes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,15 @@ from fslkit.maml import networks
 from fslkit.maml.learner import MAML, ProtoMAML
 from fslkit.maml.outer import evaluate
 
+TITLES = {
+    "study": "The study's recipe",
+    "paper": "The paper's recipe",
+    "best": "The kit's own recipe",
+    "alphabets": "The kit's model for look-alike characters",
+    "custom": "Your own model",
+}
+
 _AMOUNTS = ("n_episodes", "n_epochs", "epoch_length", "n_validation")  # how much a recipe trains, and not how
-_BUILT_IN_DATA = ("auto", "omniglot", "glyphs")
 _PHOTO_SIZE = 32  # pixels
 # What a preset may do to drawings, and must not do to photographs: a cat's mirror image is no new class.
 _AS_PHOTOGRAPHED = dict(invert=False, centre=False, rotations=False, mirrors=False)
@@ -68,6 +75,28 @@ class Recipe:
     def n_updates(self) -> int:
         return self.n_epochs * self.epoch_length
 
+    @property
+    def form(self) -> str:
+        """Its episodes in words, such as "5-way 1-shot"."""
+        return f"{self.n_way}-way {self.n_shot}-shot" + ", within one alphabet" * self.within_alphabet
+
+    def as_claim(self, seed: int) -> dict[str, Any]:
+        """What `run.claim` needs to know about an accuracy on this recipe's test episodes."""
+        protocol = [
+            f"{self.n_updates:,} updates of {self.n_episodes} episodes, from one training seed",
+            "inductive" if self.inductive else "transductive",
+            f"{self.split} split" + (f", in colour at {self.size} pixels" if self.size else ""),
+            f"{self.n_query} queries a class",
+            f"{self.eval_steps} inner step{'s' * (self.eval_steps != 1)}",
+        ]
+        return {
+            "unit": "%",
+            "measure": f"Accuracy at {self.form}",
+            "protocol": "; ".join(protocol),
+            "settings": asdict(self) | {"n_updates": self.n_updates},
+            "episodes": (seed, self.split, self.within_alphabet, self.n_way, self.n_shot, self.n_query),
+        }
+
     def same_method(self, other: "Recipe") -> bool:
         """Whether two recipes differ only in how many episodes they train and validate on."""
         return replace(self, **{name: getattr(other, name) for name in _AMOUNTS}) == other
@@ -94,10 +123,13 @@ def preset(name: str = "study", **changes: Any) -> Recipe:
     return replace(recipe, **changes)
 
 
-def from_settings(settings: Mapping[str, Any]) -> Recipe:
-    """The recipe for the parameters of `maml_omniglot`. The `preset` fills in each that is None."""
+def from_settings(settings: Mapping[str, Any], n_examples: int | None = None) -> Recipe:
+    """The recipe for the parameters of `maml_omniglot`. The `preset` fills in each that is None.
+
+    For a user's own images, `n_examples` is the size of their smallest class.
+    """
     changes = {field.name: settings[field.name] for field in fields(Recipe) if settings[field.name] is not None}
-    if settings["dataset"] not in _BUILT_IN_DATA:
+    if n_examples is not None:
         if settings["split"] not in (None, "own") or settings["within_alphabet"]:
             raise ValueError("`split` and `within_alphabet` are for Omniglot, and not allowed with a folder.")
         changes |= dict(split="own", within_alphabet=False)
@@ -111,6 +143,8 @@ def from_settings(settings: Mapping[str, Any]) -> Recipe:
     elif settings["size"]:
         raise ValueError("`size` is for photographs, so set colour=True. Drawings are always 28 pixels wide.")
     recipe = preset(settings["preset"], **changes)
+    if n_examples is not None and "n_query" not in changes:
+        recipe = replace(recipe, n_query=max(1, min(recipe.n_query, n_examples - recipe.n_shot)))
     _usual_model(recipe)  # which refuses a size that is too small, before any image is read
     return recipe
 

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from fslkit.plots import charts
 from fslkit.plots.style import COLOURS, panels, with_data
 
 Episode = Sequence[Tensor]  # the support's x and y (point, 1), then the whole curve's x and y (grid, 1)
@@ -43,6 +44,15 @@ def fits(episode: Episode, curves: Mapping[str, tuple[Tensor, Tensor]], n_steps:
         axes.set_visible(False)
     _label(figure, list(grid))
     return with_data(figure, pd.DataFrame(table))
+
+
+def errors(results: pd.DataFrame, quoted: Mapping[str, Mapping[int, float]], highest: float) -> Figure:
+    """Each `model`'s estimates against `inner_steps`, and `quoted` errors by name and step. None is above `highest`."""
+    points = [(name, step, *[error] * 3) for name, by_step in quoted.items() for step, error in by_step.items()]
+    shown = results[results["mean"] < highest].assign(high=lambda table: table.high.clip(upper=highest))
+    columns = ["model", "inner_steps", "mean", "low", "high"]
+    table = pd.DataFrame([*shown[columns].itertuples(index=False), *points], columns=columns)
+    return charts.estimates_against(table, "inner_steps", "model", "squared error")
 
 
 def _draw_task(axes: Axes, episode: Episode) -> None:

@@ -17,8 +17,6 @@ settings() {
         best) echo "-p preset best -p n_test 100 -p test_steps 0,1,3,5,10" ;;
         alphabets) echo "-p preset alphabets -p n_test 200 -p test_steps 0,1,3,5,10" ;;
         steps.1) echo "$short" ;;
-        steps.3) echo "$short -p inner_steps 3" ;;
-        steps.5) echo "$short -p inner_steps 5" ;;
         steps.3.full) echo "-p n_shot 1 -p inner_steps 3 $long" ;;
         steps.5.full) echo "-p n_shot 1 -p inner_steps 5 $long" ;;
         change.float32) echo "$ablation -p bfloat16 false" ;;
@@ -52,7 +50,7 @@ for name in "$@"; do
     mkdir -p weights/maml "results/maml/$name"
     cp "$run"/history_*.csv "$run/run.json" "results/maml/$name/"
     case $name in
-        change.* | part.*) ;;  # only their tables are shipped
+        change.* | part.* | steps.*) ;;  # only their tables are shipped
         *) cp "$run/weights/model.pt" "weights/maml/$name.pt" ;;
     esac
 done
