@@ -1,10 +1,10 @@
 """Time a MOCA training step beside its literal form, and the online filter at two lengths.
 
-    python benchmarks/moca.py [--threads 1]
+    python benchmarks/moca.py [CASE ...] [--threads 1]
 
 The literal forms are the tests' own, in tests/literal.py. The literal LSTM takes up to a minute and several GB, so
 each literal form runs once, and the kit's figure is the median of five. Every case has a fresh process, so that its
-peak memory is its own. The last line is JSON.
+peak memory is its own. On one thread the times are CPU time, and else wall time. The last line is JSON.
 """
 
 import argparse
@@ -35,8 +35,8 @@ def cnp(length, literal=False):
     return lambda: F.nll_loss(moca.classify(model, stream, 0.1, GENERATOR).log_probabilities, stream.y).backward()
 
 
-def lstm(length, literal=False):
-    model, x = moca.LSTMLearner(), balls.simulate(*balls.random_starts(8, GENERATOR), length).float()
+def lstm(length, literal=False, form=moca.LSTMLearner):
+    model, x = form(), balls.simulate(*balls.random_starts(8, GENERATOR), length).float()
     moves = LITERAL["lstm_moves"] if literal else moca.predict_moves
     return lambda: F.mse_loss(moves(model, x, 0.01, GENERATOR), balls.BOX * x.diff(dim=1)).backward()
 
@@ -63,6 +63,7 @@ CASES = {  # a name's builder, its arguments, and the number of timed runs
     "cnp_2000": (cnp, [2000], 1),
     "lstm": (lstm, [100], 5),
     "lstm_literal": (lstm, [100, True], 1),
+    "lstm_rerun": (lstm, [100, False, moca.RerunLSTM], 1),
     "online_10000": (online, [10_000], 1),
     "online_100000": (online, [100_000], 1),
 }
@@ -75,10 +76,11 @@ def measure(name, threads):
     build, arguments, n_runs = CASES[name]
     build(10, *arguments[1:])()  # warms torch up
     step, seconds = build(*arguments), []
+    clock = time.process_time if threads == 1 else time.perf_counter
     for _ in range(n_runs):
-        started = time.perf_counter()
+        started = clock()
         step()
-        seconds.append(time.perf_counter() - started)
+        seconds.append(clock() - started)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"seconds": statistics.median(seconds), "peak_gb": peak / 1e9}
 
@@ -86,14 +88,19 @@ def measure(name, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    threads, results = parser.parse_args().threads, {}
-    for name in CASES:
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
+    arguments, results = parser.parse_args(), {}
+    threads = arguments.threads
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    for name in arguments.cases or CASES:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             results[name] = result = pool.apply(measure, (name, threads))
         print(f"{name:14} {result['seconds']:8.3f} s, peak {result['peak_gb']:.2f} GB", flush=True)
     seconds = {name: result["seconds"] for name, result in results.items()}
-    speedup = {f"{name}_literal": round(seconds[f"{name}_literal"] / seconds[name], 1) for name in ("cnp", "lstm")}
-    rate = round(100_000 / seconds["online_100000"])
+    timed_twins = [name for name in ("cnp", "lstm") if {name, f"{name}_literal"} <= seconds.keys()]
+    speedup = {f"{name}_literal": round(seconds[f"{name}_literal"] / seconds[name], 1) for name in timed_twins}
+    rate = round(100_000 / seconds["online_100000"]) if "online_100000" in seconds else None
     print(json.dumps({"speedup": speedup, "online_steps_per_second": rate, "threads": threads, "results": results}))
 
 

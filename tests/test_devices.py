@@ -118,6 +118,15 @@ def use_forecast(device, hazard):
     return moca.forecast(learner, given, 5, hazard, seeded()), moca.predict_moves(learner, given, hazard, seeded())
 
 
+def use_missing_label(device):
+    learner, x, y = learner_and_stream("alpaca", device)
+    return moca.run_filter(learner, x, y.where(y > 0, torch.nan), 0.2, seeded())
+
+
+def use_rerun(device):
+    return moca.predict_moves(moca.RerunLSTM().to(device), torch.rand(2, 4, 4).to(device), 0.2, seeded())
+
+
 def use_forecaster(device):
     model, given = moca.Forecaster().to(device), torch.rand(2, 4, 4).to(device)
     return model(given, seeded()), model.mean_forecast(given, seeded()), model.sample_forecast(given, 6, seeded())
@@ -169,6 +178,8 @@ USES = [
     (use_hazard_on_the_cpu,),
     *((use_classify, rule) for rule in (0.2, "uniform", "everything", "oracle", "window_2")),
     (use_clustering,),
+    (use_missing_label,),
+    (use_rerun,),
     *((use_forecast, hazard) for hazard in (0.0, 0.2)),
     (use_forecaster,),
     (use_bayes_losses,),
@@ -216,18 +227,18 @@ class TestOnTheStandIn:
         with stand_in() as accelerator:
             learner, x, y = learner_and_stream(kind, accelerator.device)
             moca.run_filter(learner, x, y, 0.2, seeded()).losses().sum().backward()
-            assert accelerator.synchronisations == []
+            assert len(accelerator.synchronisations) == 1  # to look for missing labels, before the first step
             hazard = torch.tensor(0.2, device=accelerator.device, requires_grad=True)
             moca.run_filter(learner, x, y, hazard, seeded()).losses().sum().backward()
-            assert len(accelerator.synchronisations) == 2  # to check the hazard's two bounds, before the first step
+            assert len(accelerator.synchronisations) == 1 + 3  # and now also to check the hazard's two bounds
 
-    def test_classify_never_waits_and_online_only_for_its_two_answers(self):
+    def test_classify_never_waits_and_online_only_for_its_check_and_its_two_answers(self):
         with stand_in() as accelerator:
             use_classify(accelerator.device, 0.2)
             assert accelerator.synchronisations == []
             learner, x, y = learner_and_stream("pcoc", accelerator.device)
             moca.Online(learner, 0.2).update(x[0, 0], y[0, 0])
-            assert len(accelerator.synchronisations) == 2
+            assert len(accelerator.synchronisations) == 3
 
     def test_it_counts_each_kind_of_wait(self):
         with stand_in() as accelerator:
@@ -293,7 +304,6 @@ class TestOnTheStandIn:
                 "generator",
             ),
             (filter, "condition", lambda belief, _: torch.tensor(belief.tolist()), (use_online, "pcoc"), "same device"),
-            (_devices, "for_linear_algebra", lambda device: device, (use_classify, 0.2), "float64"),
             (_devices, "for_linear_algebra", lambda device: device, (use_head, "LINEAR"), "not implemented"),
         ],
     )

@@ -314,6 +314,15 @@ def test_carried_states_equal_running_every_window_again(hazard):
     )
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)])
+def test_the_studys_own_form_equals_running_every_window_from_fresh_noise(dtype, tolerance):
+    rerun, plain, x = moca.RerunLSTM().to(dtype), moca.LSTMLearner().to(dtype), torch.rand(2, 16, 4, dtype=dtype)
+    plain.load_state_dict(rerun.state_dict())
+    found, expected = moca.predict_moves(rerun, x, 0.3, seeded()), literal.lstm_moves(plain, x, 0.3, seeded())
+    gradients = [torch.autograd.grad(a.square().sum(), b.parameters()) for a, b in [(found, rerun), (expected, plain)]]
+    torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), atol=tolerance, rtol=tolerance)
+
+
 def test_a_forecast_keeps_the_given_frames_and_then_follows_its_own_moves():
     learner, start = moca.LSTMLearner().double(), torch.rand(2, 4, 4).double()
     path = moca.forecast(learner, start, 9, 0.1, seeded())

@@ -9,6 +9,7 @@ from fslkit.moca.lstm import LSTMLearner, forecast, predict_moves
 from fslkit.moca.online import Mixture, Online
 from fslkit.moca.pcoc import PCOC, image_encoder
 from fslkit.moca.predictive import predictive_bands
+from fslkit.moca.rerun_lstm import RerunLSTM
 from fslkit.moca.simple_forecasts import simple_forecasts
 from fslkit.moca.sinusoid import bayes_losses, curve_encoder, curve_learner
 
@@ -23,6 +24,7 @@ __all__ = [
     "Mixture",
     "Online",
     "Predictive",
+    "RerunLSTM",
     "Trace",
     "bayes_losses",
     "classify",

@@ -51,15 +51,16 @@ class LSTMLearner(ModuleWithSettings):
         code = self.encoder(x).repeat_interleave(n_run_lengths, 0)
         hidden, cell = self.cell(torch.cat([code, last_move], 1), (hidden, cell))
 
-        moves = self.decoder(torch.cat([hidden, code], 1))
-        if self.output == "tanh":
-            moves = moves.tanh()
-        elif self.output == "position":
-            moves = BOX * (moves - x.repeat_interleave(n_run_lengths, 0))
-
-        states = torch.cat([hidden, cell], 1)
         axes = (n_streams, n_run_lengths)
-        return Predictive(moves.unflatten(0, axes), states.unflatten(0, axes))
+        hidden, cell, code = (part.unflatten(0, axes) for part in (hidden, cell, code))
+        return Predictive(self._decode(hidden, code, x[:, None]), torch.cat([hidden, cell], 2))
+
+    def _decode(self, hidden: Tensor, code: Tensor, position: Tensor) -> Tensor:
+        """The move (..., 4), from the LSTM's hidden state, and the position with its code."""
+        decoded = self.decoder(torch.cat([hidden, code], -1))
+        if self.output == "position":
+            return BOX * (decoded - position)
+        return decoded.tanh() if self.output == "tanh" else decoded
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The study's inverse squared error, which is no density. The floor keeps an exact hit finite."""

@@ -40,11 +40,20 @@ study_stream() {
     cp "$run/weights/hazard_0.25.1.pt" weights/moca/stream.study/hazard_0.25.4.pt
 }
 
-# Ten seeds of each LSTM, and three of the kit's forecaster. Then all are scored in one run, whose table `quick` reads.
+# Score all ten shipped seeds of each LSTM. The claims of every profile rest on these scores.
+store_ball_scores() {
+    rm -f results/scores/moca_bouncing_balls.pt
+    run_as balls.study moca_bouncing_balls --profile saved -p dataset study -p n_seeds 10
+    cp "$run/scores.pt" results/scores/moca_bouncing_balls.pt
+    keep_results balls.study
+}
+
+# Ten seeds of each LSTM, and three of the kit's forecaster.
 study_balls() {
     run_as balls.first moca_bouncing_balls --profile full -p dataset study -p n_seeds 3
     keep_weights balls.study
     keep_results balls.study  # of these, only the learning curves stay
+    rm results/moca/balls.study/videos/forecasts_yours.mp4
     mkdir -p weights/moca/balls.best  # the forecaster saw none of the study's data, so it serves any
     mv weights/moca/balls.study/best.*.pt weights/moca/balls.best/
     for seed in 3 4 5 6 7 8 9; do
@@ -53,17 +62,26 @@ study_balls() {
             cp "$run/weights/$model.0.pt" "weights/moca/balls.study/$model.$seed.pt"
         done
     done
-    run_as balls.study moca_bouncing_balls --profile saved -p dataset study -p n_seeds 10 -p n_repeats 10
-    keep_results balls.study
+    store_ball_scores
+}
+
+# On generated data, only the weights, the record and any table that a notebook reads are kept.
+train_on_generated() {
+    run_as "$@" --profile full -p dataset generated -p n_seeds 1
+    keep_weights "$1"
+    mkdir -p "results/moca/$1"
+    cp "$run/run.json" "results/moca/$1/"
+    if [ -f "$run/held_out.csv" ]; then cp "$run/held_out.csv" "results/moca/$1/"; fi
 }
 
 for name in "$@"; do
     case $name in
         stream.study) study_stream ;;
-        stream.generated) train "$name" moca_classification -p dataset generated -p n_seeds 1 ;;
+        stream.generated) train_on_generated "$name" moca_classification ;;
         stream.omniglot) train "$name" moca_classification -p dataset omniglot ;;
         balls.study) study_balls ;;
-        balls.generated) train "$name" moca_bouncing_balls -p dataset generated -p n_seeds 1 -p best_steps 0 ;;
+        balls.generated) train_on_generated "$name" moca_bouncing_balls -p best_steps 0 ;;
+        balls.scores) store_ball_scores ;;
         sinusoid) train "$name" moca_sinusoid ;;
         *) echo "Unknown name: $name" >&2; exit 2 ;;
     esac
