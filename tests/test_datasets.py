@@ -2,6 +2,7 @@ import hashlib
 import io
 import zipfile
 
+import in_process
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from fslkit.datasets import (
     balls,
     cifar_fs,
     drawings,
+    glyphs,
     images,
     omniglot,
     sources,
@@ -100,7 +102,8 @@ def test_real_omniglot_splits(real):
     assert sum(map(len, alphabets["alphabets"])) == 50 and len(alphabets["paper"][2]) == 50
 
 
-def test_without_data_auto_announces_a_stand_in_and_a_name_gives_the_remedy(no_data, capsys):
+def test_without_data_auto_announces_a_stand_in_and_a_name_gives_the_remedy(no_data, monkeypatch, capsys):
+    monkeypatch.setattr(glyphs, "load_glyphs", in_process._load_glyphs)  # the same, drawn once for all tests
     characters = omniglot.load_characters("auto")
     assert characters.stand_in and characters.examples.shape == (480, 20, 1, 28, 28)
     assert "USING A STAND-IN" in capsys.readouterr().out

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from in_process import Session, make_light
 from PIL import Image, ImageDraw, ImageOps
 
 from fslkit import cli, maml
@@ -135,16 +136,17 @@ def test_too_small_a_folder_gets_the_count_found_and_the_count_needed(support):
         maml.prepare(user_images.load_drawings(support, 1), maml.preset(split="own"))
 
 
-def test_a_model_meta_trained_on_a_folder_can_be_scored_and_used(support, tmp_path):
+@pytest.mark.filterwarnings("ignore:The images to label are the examples")
+def test_a_model_meta_trained_on_a_folder_can_be_scored_and_used(support, tmp_path, monkeypatch):
+    make_light(monkeypatch, tmp_path / "cache")
     for index, points in enumerate(np.random.default_rng(0).uniform(15, 85, (7, 4, 2))):
         (tmp_path / f"mine/{index}").mkdir(parents=True)
         for seed in range(3 + index):
             drawing(points, seed).save(tmp_path / f"mine/{index}/{seed}.png")
-    common = ["--profile", "smoke", "--out", str(tmp_path / "out")]
-    options = ["-p", "dataset", str(tmp_path / "mine"), *"-p preset alphabets -p n_way 2".split()]
-    assert cli.main(["run", "maml_omniglot", *options, *common]) == 0
-    assert cli.main(["run", "maml_results", "-p", "source", str(tmp_path / "out"), *common]) == 0
-    (row,) = pd.read_csv(tmp_path / "out/claims.csv").itertuples()
+    common = dict(profile="smoke", out=str(tmp_path / "out"))
+    Session("maml_omniglot", dataset=str(tmp_path / "mine"), preset="alphabets", n_way=2, **common).run()
+    scoring = Session("maml_results", source=str(tmp_path / "out"), **common).run()
+    (row,) = scoring["run"].claims_table().itertuples()
     assert (row.data, row.verdict) == ("the drawings in mine", "not comparable") and np.isnan(row.published)
     table = predict_images(support, support / "seven", weights=tmp_path / "out/maml_omniglot/weights/model.pt")
     assert set(table.label) == {"seven"}

@@ -61,10 +61,7 @@ def find_classes(folder: Path | str) -> dict[str, list[Path]]:
 def load_drawings(folder: Path | str, n_needed: int = 2) -> Classes:
     """The drawings in a folder per class, with every class cut to the size of the smallest."""
     classes = _equally_many(find_classes(folder), Path(folder), n_needed)
-    inks = [[read_ink(path) for path in paths] for paths in classes.values()]
-    if np.mean([[each.is_photograph for each in row] for row in inks]) > 0.5:
-        print(f"Note: most images in {folder} look like photographs, and are read as drawings. Set colour=True.")
-    examples = torch.stack([torch.stack([each.drawing for each in row]) for row in inks])
+    examples = torch.stack([torch.stack([read_ink(path).drawing for path in paths]) for paths in classes.values()])
     return Classes(examples, tuple(classes), f"the drawings in {Path(folder).expanduser().resolve().name}")
 
 
