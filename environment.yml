@@ -32,6 +32,7 @@ dependencies:
   - platformdirs>=3
   - psutil>=5.9
   - pytorch>=2.6
+  - requests>=2.31
   - scikit-learn>=1.6.1
   - scipy>=1.12
   - tabulate>=0.9
@@ -39,6 +40,7 @@ dependencies:
   - timm>=1.0.3
   - torchvision>=0.21
   - tqdm>=4.66
+  - urllib3>=2
   - pip
   - pip:
       - --editable .
