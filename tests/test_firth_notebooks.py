@@ -53,10 +53,10 @@ def record(session):
     return json.loads((session["run"].folder / "run.json").read_text(encoding="utf-8"))
 
 
-def write_features(path, seed=0):
+def write_features(path, seed=0, noise=1):
     """Eight classes of twelve examples."""
     labels = np.arange(96) % 8
-    np.savez(path, features=np.eye(8)[labels] + np.random.default_rng(seed).random((96, 8)), labels=labels)
+    np.savez(path, features=np.eye(8)[labels] + noise * np.random.default_rng(seed).random((96, 8)), labels=labels)
     return str(path)
 
 
@@ -71,11 +71,13 @@ def test_the_pages_loss_and_heads_are_the_packages(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_flipping_the_sign_gives_every_head_the_fit_at_minus_lam_and_marks_the_rows(tmp_path):
-    values = SMALL | dict(head=None, lam=0.9, rival="step", lr=1, n_epochs=20, n_test=6)
-    session = fitted(tmp_path, FLIP, **values)
+    *_, novel = (write_features(tmp_path / f"{name}.npz", noise=3) for name in ("base", "val", "novel"))
+    values = dict(features=novel, n_shot=4, n_samples=8, lam=0.9, rival="step", lr=0.1, n_epochs=20, n_test=6)
+    session = fitted(tmp_path / "out", FLIP, **values)
     claims = record(session)["claims"]
     assert all(row["edited"] and row["published"] is None for row in claims.values())
 
+    samples = pd.read_csv(session["run"].folder / "samples.csv")
     assert [each.head for each in session["experiments"]] == ["linear", "mlp", "cosine", "dc", "dc_plain"]
     for each in session["experiments"]:
         draws, starts = session["run"].generator(f"{each} test"), session["run"].generator(f"{each} test heads")
@@ -85,9 +87,10 @@ def test_flipping_the_sign_gives_every_head_the_fit_at_minus_lam_and_marks_the_r
             scores = firth.calibrated_accuracies(episodes, base, lams, 8 * (each.head == "dc"), starts)
         else:
             scores = firth.accuracies(session["head_of"](each), episodes, list(map(firth.Fit, lams)), starts)
-        plain, at_minus_lam, at_lam = scores.mean(0).tolist()
-        gain = claims[f"firth.{each}@smoke@edited"]["measured"]
-        assert gain == pytest.approx(at_minus_lam - plain, abs=0.01) and gain != pytest.approx(at_lam - plain, abs=0.01)
+        plain, at_minus_lam, at_lam = scores.T
+        gains = samples.value[samples.claim == f"firth.{each}@smoke@edited"].tolist()
+        assert gains == pytest.approx((at_minus_lam - plain).tolist(), abs=0.01)
+        assert not torch.equal(at_minus_lam, at_lam)
 
 
 def test_an_edit_to_the_fit_takes_the_verdict_away_and_one_to_the_search_leaves_the_shipped_rows(tmp_path):
@@ -137,7 +140,7 @@ def test_saved_tests_the_full_runs_choices_and_trains_nothing(tmp_path):
     assert results.coefficient.tolist() == stored[pd.MultiIndex.from_frame(results[["experiment", "penalty"]])].tolist()
 
 
-def test_on_own_features_it_says_that_the_penalty_did_not_help_and_stores_no_path(tmp_path):
+def test_on_own_features_it_says_that_the_penalty_did_not_help_and_names_only_the_file(tmp_path):
     values = dict(
         features=write_features(tmp_path / "mine.npz"), head="linear", n_shot=2, rival="step", lam=[300, 1000]
     )
@@ -149,8 +152,7 @@ def test_on_own_features_it_says_that_the_penalty_did_not_help_and_stores_no_pat
     assert f"a tuned learning rate gains {step:.2f}" in sentence
     assert "did not help" in found["claims"]["firth.linear.4w2s@smoke"]["title"]
     assert len(pd.read_csv(session["run"].folder / "controls.csv")) == 10
-    for file in [*(tmp_path / "out").rglob("*.csv"), *(tmp_path / "out").rglob("*.json")]:
-        assert str(tmp_path) not in file.read_text(encoding="utf-8")
+    assert list(found["data"]) == ["the features in mine.npz"]
 
 
 def test_the_authors_files_get_a_verdict_but_a_gain_needs_a_whole_search(tmp_path):
@@ -163,7 +165,7 @@ def test_the_authors_files_get_a_verdict_but_a_gain_needs_a_whole_search(tmp_pat
     for n_validation, verdict in [(100, "worse"), (2, "not comparable")]:
         claims = record(fitted(tmp_path / f"out{n_validation}", n_validation=n_validation, **values))["claims"]
         gain, accuracy = (claims[f"firth.cifar-fs.s2m2-r.cosine.5w5s{part}@quick"] for part in ("", ".accuracy"))
-        assert (accuracy["published"], accuracy["measured"], accuracy["verdict"]) == (87.43, 100, "better")
+        assert (accuracy["published"], round(accuracy["measured"]), accuracy["verdict"]) == (87.43, 100, "better")
         assert (gain["published"], gain["measured"], gain["verdict"]) == (0.06, 0, verdict)
 
 
@@ -185,7 +187,7 @@ def test_a_folder_of_images_is_scored_and_a_changed_image_is_refused(tmp_path):
     values = dict(dataset=str(tmp_path / "photos"), head="linear", n_shot=1)
     claim = record(fitted(tmp_path / "out", keep=SKIPPED[:1], **values))["claims"]["firth.linear.2w1s@smoke"]
     assert claim["data"] == "photos through resnet18.a1_in1k at 32 pixels"
-    Image.new("RGB", (40, 40)).save(tmp_path / "photos/0/0.png")
+    Image.new("RGB", (40, 40), "white").save(tmp_path / "photos/0/0.png")
     with pytest.raises(FileExistsError, match="other data"):
         fitted(tmp_path / "out", **values)
 

@@ -1,4 +1,4 @@
-"""Fits that ask whether a gain comes from less bias, or from something that Firth's penalty also changes."""
+"""Controls: fits that ask whether a gain comes from less bias, or from something that Firth's penalty also changes."""
 
 from dataclasses import replace
 
