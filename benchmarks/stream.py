@@ -9,6 +9,9 @@ error         the mean absolute one-step error, over that of repeating the last 
 inside        the share of values inside the 95% interval
 ms            CPU time for a row
 
+The manual's real series are bank, businv, children_per_woman, construction, gdp_argentina, gdp_iran, global_co2,
+jfk_passengers, ozone, seatbelts, unemployment_nl and well_log, of the Turing Change Point Dataset.
+
 Ruptures sees standardised values. Each of its methods gets the penalty that does best on other generated series, and
 then, as an upper bound, the one that does best on the very series scored. Intervals are 95%, over series.
 """
