@@ -20,7 +20,6 @@ from unittest import mock
 import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fslkit import _devices
 
@@ -52,7 +51,7 @@ def stand_in(like="cuda"):
             mock.patch.object(_devices, "COMPLETE", complete),
             mock.patch.object(torch.UntypedStorage, "clone", _clone_storage),  # for deepcopy
             mock.patch.object(torch.Tensor, "__repr__", _describe),  # torch's own turns every mode off
-            torch.autograd.set_multithreading_enabled(False),
+            mock.patch.object(torch.autograd, "_engine_run_backward", _backward_on_this_thread),
             _Mode(),
         ):
             yield _active[-1]
@@ -67,7 +66,7 @@ class _Mode(TorchDispatchMode):
 
 def _run(op, /, *args, **kwargs):
     """Check an operation, run it on the CPU, and put its results where they belong."""
-    name, inputs = op.overloadpacket.__name__, tree_leaves((args, kwargs))
+    name, inputs = op.overloadpacket.__name__, _leaves([*args, *kwargs.values()])
     if not any(map(_on_device, inputs)):
         return op(*args, **kwargs)
     composite = torch.DispatchKey.CompositeImplicitAutograd
@@ -76,8 +75,8 @@ def _run(op, /, *args, **kwargs):
             return op._op_dk(composite, *args, **kwargs)
     _check(op, name, args, inputs)
 
-    host_args, host_kwargs = tree_map(_to_host, (args, kwargs))
-    originals = dict(zip(map(id, tree_leaves((host_args, host_kwargs))), tree_leaves((args, kwargs)), strict=True))
+    host_args, host_kwargs = _map(_to_host, args), {key: _map(_to_host, value) for key, value in kwargs.items()}
+    originals = dict(zip(map(id, _leaves([*host_args, *host_kwargs.values()])), inputs, strict=True))
     results = op(*host_args, **host_kwargs)
     destination = args[0] if name == "copy_" else kwargs.get("device")
     stays_on_host = destination is not None and not _on_device(destination)
@@ -93,7 +92,23 @@ def _run(op, /, *args, **kwargs):
             raise TypeError(f"Cannot convert a {NAME} tensor to float64, as MPS does not support it (in {name}).")
         return _to_device(result, originals.get(id(result)))
 
-    return tree_map(place, results)
+    return _map(place, results)
+
+
+def _leaves(values):
+    """An operation's arguments, with its lists spread out. torch's own `tree_leaves` takes several times as long."""
+    return [leaf for value in values for leaf in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _map(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, each) for each in value])
+    return function(value)
+
+
+def _backward_on_this_thread(*args, backward=torch.autograd._engine_run_backward, **options):
+    with torch.autograd.set_multithreading_enabled(False):  # autograd has no thread for this device
+        return backward(*args, **options)
 
 
 def _check(op, name, args, inputs):

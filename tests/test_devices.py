@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import stand_in_device
@@ -139,8 +140,8 @@ def use_bayes_losses(device):
 
 def use_head(device, name):
     head, episodes = replace(getattr(firth, name), n_epochs=2), sampler(10).sample(2, seeded()).to(device)
-    penalties = [firth.Penalty(), firth.Penalty(lam=1, l2=1, confidence=1, frequency=1)]
-    return firth.accuracies(head, episodes, penalties, seeded())
+    fits = [firth.Fit(), firth.Fit(lam=1, l2=1, confidence=1, frequency=1, lr_factor=2)]
+    return firth.accuracies(head, episodes, fits, seeded())
 
 
 def use_converged(device, n_features):
@@ -204,10 +205,12 @@ def assert_same_as_on_the_cpu(like, use, *options):
 class TestOnTheStandIn:
     __test__ = OWN_PROCESS
 
-    @pytest.mark.parametrize("like", ["cuda", "mps"])
     @pytest.mark.parametrize("use", USES, ids=lambda use: "-".join([use[0].__name__, *map(str, use[1:])]))
-    def test_a_method_gives_the_cpus_results(self, use, like):
-        assert_same_as_on_the_cpu(like, *use)
+    def test_a_method_gives_the_cpus_results(self, use):
+        with mock.patch.object(_devices, "for_linear_algebra", wraps=_devices.for_linear_algebra) as asked:
+            assert_same_as_on_the_cpu("mps", *use)  # which refuses all that CUDA does, and more
+        if asked.called:  # only then does the code take another way on CUDA
+            assert_same_as_on_the_cpu("cuda", *use)
 
     def test_maml_batches_its_episodes_and_takes_bfloat16(self):
         with stand_in() as accelerator:
@@ -219,7 +222,7 @@ class TestOnTheStandIn:
 
     def test_calibration_draws_the_cpus_samples_though_it_fits_more_at_once(self, monkeypatch):
         monkeypatch.setitem(converged.CHUNK, "cpu", 1)
-        monkeypatch.setattr(calibration, "converged_accuracies", lambda episodes, lams: episodes.support)
+        monkeypatch.setattr(calibration, "converged_accuracies", lambda episodes, *_: episodes.support)
         assert_same_as_on_the_cpu("cuda", use_calibration)
 
     @pytest.mark.parametrize("kind", LEARNERS)

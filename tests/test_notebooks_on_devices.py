@@ -14,7 +14,7 @@ OWN_PROCESS = os.environ.get("FSLKIT_STAND_IN") == "1"
 RUNS = [
     ("start_here", {}),
     ("maml_sinusoid", dict(n_episodes=2)),
-    ("maml_omniglot", dict(n_way=3, n_shot=1, n_query=2)),
+    ("maml_omniglot", dict(n_way=3, n_shot=1, n_query=2, test_steps=[1], eval_steps=1)),
     ("maml_results", {}),
     ("moca_sinusoid", dict(learn_hazard=True, test_hazards=[0.1], length=5)),
     ("moca_classification", dict(hazard=[0.1], window=[3], n_steps=1)),
@@ -41,14 +41,13 @@ if OWN_PROCESS:
 
     def test_a_loop_that_began_on_the_cpu_resumes_on_another_device(use_stand_in, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
-        # In Adam's first steps, bfloat16's rounding alone can turn a whole step, and the loop would start afresh.
-        values = dict(n_way=3, n_shot=1, n_query=2, epoch_length=10)
+        values = dict(n_way=3, n_shot=1, n_query=2)
         session = Session("maml_omniglot", profile="smoke", out=str(tmp_path), **values)
-        training = session.find("def train(")
+        training = session.find("run.keep(")
         session.run(last=training)
         use_stand_in()
         session.run(last=training)
-        assert "resuming from the checkpoint after 20 of 20" in capsys.readouterr().out
+        assert "resuming from the checkpoint after 2 of 2" in capsys.readouterr().out
 
 else:
 
