@@ -113,13 +113,14 @@ class TaskSetSampler:
         state = random.getstate()
         random.seed(seed)
         try:
-            episodes = [self._divide(*self.task_set.sample(), generator) for _ in range(n_episodes)]
+            episodes = [self._divide(self.task_set.sample(), generator) for _ in range(n_episodes)]
         finally:
             random.setstate(state)
         return Episodes(*map(torch.stack, zip(*episodes, strict=True)))
 
-    def _divide(self, examples: Tensor, classes: Tensor, generator: torch.Generator) -> Episodes:
+    def _divide(self, task: tuple[Tensor, Tensor], generator: torch.Generator) -> Episodes:
         """One task as support and query sets. Labels are dealt at random, so that no class can be known by its own."""
+        examples, classes = task
         _, labels, counts = classes.unique(return_inverse=True, return_counts=True)
         if counts.min() != counts.max() or counts.min() <= self.n_shot:
             raise ValueError(

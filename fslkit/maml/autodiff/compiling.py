@@ -56,7 +56,8 @@ def warn_uncompiled(reason: str) -> None:
 def python_values(model: nn.Module) -> list[Any]:
     """What a graph would freeze: the attributes of a model's layers, and the variables that their functions read."""
     attributes = [value for layer in model.modules() for name, value in vars(layer).items() if name[0] != "_"]
-    leaves = _with_variables(attributes, seen=set())
+    methods = [getattr(type(model), name, None) for name in ("inner_update", "inner_loss")]
+    leaves = _with_variables([*attributes, *methods], seen=set())
     return [leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in leaves]
 
 
