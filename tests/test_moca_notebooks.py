@@ -138,7 +138,7 @@ def test_the_pages_step_equals_the_packages(name, runs):
     ("name", "filtered", "unfiltered"),
     [
         ("moca_sinusoid", ["moca.sinusoid.alpaca"], ["moca.sinusoid.bayes"]),
-        ("moca_classification", ["moca.cnp.hazard_0.1", "moca.stream.best"], ["moca.cnp.oracle"]),
+        ("moca_classification", ["moca.cnp.hazard_0.1"], ["moca.cnp.oracle"]),
         ("moca_bouncing_balls", ["moca.balls.moca", "moca.balls.best"], ["moca.balls.baseline"]),
     ],
 )

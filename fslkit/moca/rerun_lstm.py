@@ -55,7 +55,16 @@ class RerunLSTM(LSTMLearner):
             windows[0, ..., CODE:] = 0  # no move leads to a window's first frame
 
             state = [part.contiguous() for part in starts.flatten(0, 1)[None].chunk(2, 2)]
-            options = dict(has_biases=True, num_layers=1, dropout=0.0, bidirectional=False, batch_first=False)
-            outputs, *_ = torch.lstm(windows.flatten(1, 2), state, weights, train=torch.is_grad_enabled(), **options)
+            outputs, _, _ = torch.lstm(
+                windows.flatten(1, 2),
+                state,
+                weights,
+                has_biases=True,
+                num_layers=1,
+                dropout=0.0,
+                train=torch.is_grad_enabled(),
+                bidirectional=False,
+                batch_first=False,
+            )
             last_states.append(outputs.unflatten(1, starts.shape[:2])[run_lengths, run_lengths - shortest])
         return torch.cat(last_states).transpose(0, 1)

@@ -82,7 +82,11 @@ for name in "$@"; do
         balls.study) study_balls ;;
         balls.generated) train_on_generated "$name" moca_bouncing_balls -p best_steps 0 ;;
         balls.scores) store_ball_scores ;;
-        sinusoid) train "$name" moca_sinusoid ;;
+        sinusoid)
+            train "$name" moca_sinusoid
+            run_as sinusoid.scores moca_sinusoid --profile saved -p n_test 400
+            keep_results sinusoid
+            ;;
         *) echo "Unknown name: $name" >&2; exit 2 ;;
     esac
 done
