@@ -29,7 +29,7 @@ from threadpoolctl import threadpool_limits
 from fslkit import firth
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.firth import heads
+from fslkit.firth import gradients, heads
 from fslkit.runs import machine
 
 LITERAL = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "literal.py"))
@@ -54,9 +54,7 @@ def torch_loop():
     start, orders = heads.initial_weights(head, 14, 16, 512, GENERATOR), torch.rand(head.n_epochs, 80).argsort()
 
     def kit():
-        layers = heads.fit(
-            head, batch.support, batch.support_labels[0], start, orders, FITS, firth.LogitGradient(firth.firth_loss)
-        )
+        layers = heads.fit(head, batch.support, batch.support_labels[0], start, orders, FITS, gradients.FIRTH)
         return heads.logits(head, layers, batch.query).argmax(3)[0, :, 5]
 
     def peer():

@@ -17,7 +17,6 @@ from fslkit.firth import calibration, converged, gradients, heads
 from fslkit.firth.loss import soft_counts
 
 LOGITS, LABELS = torch.tensor([[2, 0, -1], [0.5, 0.5, 1.5]], dtype=torch.float64), torch.tensor([0, 1])
-GRADIENT = firth.LogitGradient(firth.firth_loss)
 
 
 def flipped_loss(logits, labels, lam):
@@ -57,7 +56,7 @@ def test_penalty_is_the_fisher_determinant_up_to_a_constant():
 def long_sgd(x, labels, lam):
     head = replace(firth.LINEAR, lr=0.2, batch_size=len(x))
     start, orders = torch.zeros(1, x.shape[1] + 1, labels.max() + 1).double(), torch.arange(len(x)).expand(1500, -1)
-    return heads.fit(head, x[None], labels, [start], orders, [firth.Fit(lam)], GRADIENT)[0][0, :, 0]
+    return heads.fit(head, x[None], labels, [start], orders, [firth.Fit(lam)], gradients.FIRTH)[0][0, :, 0]
 
 
 def test_long_sgd_on_independent_rows_has_its_closed_form():
@@ -85,7 +84,7 @@ def test_batched_fit_equals_a_torch_loop(head, n_features, generator, monkeypatc
     start = [layer.double() for layer in heads.initial_weights(head, 2, 3, n_features, generator)]
     penalties = [{}, *({name: 3} for name in ("lam", "l2", "confidence", "frequency"))]
     fits = [firth.Fit(**penalty, lr_factor=factor) for factor in (1, 3) for penalty in penalties]
-    found = heads.logits(head, heads.fit(head, features, labels, start, orders, fits, GRADIENT), query)
+    found = heads.logits(head, heads.fit(head, features, labels, start, orders, fits, gradients.FIRTH), query)
     for episode in range(2):
         for column, fit in enumerate(fits):
             own = [layer[episode] for layer in start]
@@ -176,10 +175,10 @@ def clusters(n_features=30):
 @HEADS
 def test_episodes_are_paired_whatever_the_chunks_and_the_heads_learn(head, monkeypatch):
     episodes, head = EpisodeSampler(clusters(), 4, 5, 25).sample(3, torch.Generator()), replace(head, n_epochs=60)
-    found = firth.accuracies(head, episodes, [firth.Fit(1), firth.Fit(1)], torch.Generator(), GRADIENT)
+    found = firth.accuracies(head, episodes, [firth.Fit(1), firth.Fit(1)], torch.Generator())
     assert torch.equal(found[:, 0], found[:, 1]) and 45 < found.mean() < 100  # chance is 25
     monkeypatch.setitem(heads.CHUNK, "cpu", 1)
-    assert torch.equal(firth.accuracies(head, episodes, [firth.Fit(1)], torch.Generator(), GRADIENT), found[:, :1])
+    assert torch.equal(firth.accuracies(head, episodes, [firth.Fit(1)], torch.Generator()), found[:, :1])
 
 
 def test_an_imbalanced_batch_keeps_the_first_examples_of_each_class_and_every_query(generator):

@@ -111,7 +111,7 @@ def test_an_edit_to_the_fit_takes_the_verdict_away_and_one_to_the_search_leaves_
 
 
 def test_the_defaults_search_and_saved_does_not(tmp_path):
-    for profile, expected in {"quick": ["authors", "proper", "unit"], "saved": []}.items():
+    for profile, expected in {"quick": ["proper", "unit"], "saved": []}.items():
         session = Session("firth_features", profile=profile, out=str(tmp_path / profile))
         session.run(last=session.find("scope = Scope"))
         for text in ("def train_s2m2", "def features_of"):

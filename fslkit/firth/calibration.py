@@ -10,8 +10,7 @@ from torch import Tensor
 from fslkit import _devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth.converged import CHUNK, converged_accuracies, in_chunks
-from fslkit.firth.gradients import LogitGradient, Loss
-from fslkit.firth.loss import firth_loss
+from fslkit.firth.gradients import FIRTH, LogitGradient, Loss
 
 N_NEAREST = 2  # the paper's k: how many base classes lend their statistics to a support row
 ALPHA = 0.21  # the paper's α, which is added to every entry of a calibrated covariance
@@ -70,7 +69,7 @@ def calibrated_accuracies(
     lams: Sequence[float],
     n_samples: int,
     generator: torch.Generator,
-    loss: Loss | LogitGradient = firth_loss,
+    loss: Loss | LogitGradient = FIRTH,
 ) -> Tensor:
     """Query accuracy in percent as (episode, λ), with `n_samples` drawn for each class. At 0, it only takes roots."""
     if min(episodes.support.min(), episodes.query.min()) < 0:

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth.converged import converged_accuracies, nearest_mean_accuracies
-from fslkit.firth.gradients import LogitGradient, Loss
+from fslkit.firth.gradients import FIRTH, LogitGradient, Loss
 from fslkit.firth.heads import Fit, Head, accuracies
-from fslkit.firth.loss import firth_loss
 
 # At λ = 1, Firth's penalty doubles the size of SGD's steps.
 _FROM_RANDOM = {
@@ -29,7 +28,7 @@ def control_names(head: Head) -> list[str]:
 
 
 def control_accuracies(
-    head: Head, episodes: Episodes, generator: torch.Generator, loss: Loss | LogitGradient = firth_loss
+    head: Head, episodes: Episodes, generator: torch.Generator, loss: Loss | LogitGradient = FIRTH
 ) -> Tensor:
     """Query accuracy in percent as (episode, control), on the CPU."""
     seed = int(torch.randint(2**62, (), generator=generator))  # both starts get the same batches

@@ -9,7 +9,7 @@ from torch import Tensor
 from fslkit import _devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth import lbfgs
-from fslkit.firth.gradients import LogitGradient, Loss, of_one_head
+from fslkit.firth.gradients import FIRTH, LogitGradient, Loss, of_one_head
 from fslkit.firth.heads import percent_correct
 from fslkit.firth.loss import firth_loss, log_det_information
 
@@ -19,7 +19,7 @@ _MAX_SMALL_ITERATIONS = 60
 
 
 def fit_converged(
-    features: Tensor, labels: Tensor, lams: Sequence[float], tol: float = 1e-5, loss: Loss | LogitGradient = firth_loss
+    features: Tensor, labels: Tensor, lams: Sequence[float], tol: float = 1e-5, loss: Loss | LogitGradient = FIRTH
 ) -> tuple[Tensor, Tensor]:
     """Minimise the loss + |W|²/2n for features (episode, n, feature). λ = 0 is scikit-learn's default.
 
@@ -63,7 +63,7 @@ def _at_logits(gradient: LogitGradient, labels: Tensor, lams: Tensor, n_way: int
     return lambda logits: logits.softmax(2).mul_(total).sub_(targets)
 
 
-def converged_accuracies(episodes: Episodes, lams: Sequence[float], loss: Loss | LogitGradient = firth_loss) -> Tensor:
+def converged_accuracies(episodes: Episodes, lams: Sequence[float], loss: Loss | LogitGradient = FIRTH) -> Tensor:
     """The query accuracy of `fit_converged` in percent, as (episode, λ)."""
     chunk_size = max(1, _devices.chunk_limit(CHUNK, episodes.support.device) // episodes.support[0].numel())
     gradient, accuracies = LogitGradient.of(loss), []

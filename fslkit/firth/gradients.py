@@ -4,13 +4,15 @@ The loss is written for one head: logits (row, class), labels (row,) and λ, a t
 Every gradient here is that of the sum over rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
+
+from fslkit.firth.loss import firth_loss
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 _aten = torch.ops.aten
@@ -21,8 +23,8 @@ class LogitGradient:
 
     def __init__(self, loss: Loss):
         self._of_one_head = partial(of_one_head, loss)
-        self._gradients: dict[torch.Size, fx.GraphModule] = {}
-        self._targets: dict[tuple[int, int], fx.GraphModule | None] = {}
+        self._gradients: dict[Hashable, fx.GraphModule] = {}
+        self._targets: dict[Hashable, fx.GraphModule | None] = {}
 
     @classmethod
     def of(cls, loss: "Loss | Self") -> Self:
@@ -32,11 +34,12 @@ class LogitGradient:
     def __call__(self, logits: Tensor, labels: Tensor, lams: Tensor) -> Tensor:
         """At logits (episode, λ, row, class), for labels (episode, row) and lams (λ,). It has the logits' shape."""
         logits = logits.contiguous()
-        if logits.shape not in self._gradients:
+        key = logits.shape, logits.dtype, logits.device
+        if key not in self._gradients:
             of_each_lam = torch.vmap(self._of_one_head, in_dims=(0, None, 0))
             of_each_episode = torch.vmap(of_each_lam, in_dims=(0, 0, None))
-            self._gradients[logits.shape] = _traced(of_each_episode, logits, labels, lams)
-        return self._gradients[logits.shape](logits, labels, lams)
+            self._gradients[key] = _traced(of_each_episode, logits, labels, lams)
+        return self._gradients[key](logits, labels, lams)
 
     def soft_targets(self, labels: Tensor, lams: Tensor, n_way: int) -> Tensor | None:
         """A shortcut for a loss that is -Σ_j t_j log p_j in each row, as Firth's is. None for any other loss.
@@ -46,10 +49,11 @@ class LogitGradient:
         """
         shape = labels.shape[1], n_way
         labels, cpu_lams = labels.cpu(), lams.cpu()
-        if shape not in self._targets:
+        key = shape, lams.dtype
+        if key not in self._targets:
             gradient = _traced(self._of_one_head, cpu_lams.new_zeros(shape), labels[0], cpu_lams[0])
-            self._targets[shape] = _cut_at_log_softmax(gradient)
-        at_log_p = self._targets[shape]
+            self._targets[key] = _cut_at_log_softmax(gradient)
+        at_log_p = self._targets[key]
         if at_log_p is None:
             return None
         of_each_lam = torch.vmap(partial(at_log_p, None), in_dims=(None, 0))
@@ -93,3 +97,6 @@ def _cut_at_log_softmax(gradient: fx.GraphModule) -> fx.GraphModule | None:
     gradient.recompile()
     is_linear_in_log_p = not logits.users
     return gradient if is_linear_in_log_p else None
+
+
+FIRTH = LogitGradient(firth_loss)  # the fits' default, which keeps its traces from call to call

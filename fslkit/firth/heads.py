@@ -14,8 +14,8 @@ from torch import Tensor
 from fslkit import _devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth import backprop
-from fslkit.firth.gradients import LogitGradient, Loss
-from fslkit.firth.loss import confidence_gradient, firth_loss
+from fslkit.firth.gradients import FIRTH, LogitGradient, Loss
+from fslkit.firth.loss import confidence_gradient
 
 CHUNK = {"cpu": 150_000, "cuda": 50_000_000}  # parameters fitted at once: on a CPU they should stay in its cache
 _DEEP_CHUNK = 4  # times as many with hidden layers, whose many small operations cost more than the cache saves
@@ -60,7 +60,7 @@ def accuracies(
     episodes: Episodes,
     fits: Sequence[Fit],
     generator: torch.Generator,
-    loss: Loss | LogitGradient = firth_loss,
+    loss: Loss | LogitGradient = FIRTH,
 ) -> Tensor:
     """Query accuracy in percent, as (episode, fit). Every fit gets the same starting weights and the same batches."""
     labels = episodes.support_labels[0]

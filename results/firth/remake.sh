@@ -21,12 +21,24 @@ settings() {
     esac
 }
 
+keep_scores() {  # all but the coin's, which every run computes whole
+    python - "$1" "$2" <<'END'
+import sys
+from pathlib import Path
+
+from fslkit.runs import storage
+
+made, shipped = map(Path, sys.argv[1:])
+storage.save(shipped, {"scores": [each for each in storage.load(made)["scores"] if each["claim"] != "firth.geometric"]})
+END
+}
+
 for name in "$@"; do
     options=$(settings "$name")
     run="results/runs/$name/firth_features"
     fslkit run firth_features --profile $options --out "results/runs/$name"
     case $name in
-        scores.*) cp "$run/scores.pt" "results/scores/firth.${name#scores.}.pt"; continue ;;
+        scores.*) keep_scores "$run/scores.pt" "results/scores/firth.${name#scores.}.pt"; continue ;;
         cosine) cp "$run/weights/s2m2.pt" weights/firth/ ;;
     esac
     python - "$run" <<'END'
