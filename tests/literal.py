@@ -69,7 +69,7 @@ def torch_loop(head, features, labels, start, orders, penalty):
         for rows in order.split(head.batch_size):
             log_p = model(features[rows]).log_softmax(1)
             loss = F.nll_loss(log_p, labels[rows]) - penalty.lam * log_p.mean()
-            if any(penalty[1:]):
+            if any(penalty[1:4]):
                 loss += penalty.l2 * torch.cat([weight.flatten() for weight in network.parameters()]).square().mean()
                 loss += penalty.confidence * (log_p.exp() * log_p).sum(1).mean()
                 loss -= penalty.frequency * (log_p @ shares).mean()

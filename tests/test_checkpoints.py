@@ -184,6 +184,13 @@ def test_a_schedule_is_rebuilt_for_the_new_length_and_takes_the_verdict_away(tra
     assert "schedule was rebuilt after step 10" in own_row(longer)["reason"]
 
 
+def test_a_schedule_that_is_flat_is_no_departure(train, tmp_path):
+    flat = ("(optimiser, plan.n_steps)", "(optimiser, plan.n_steps, eta_min=plan.lr)")
+    train(flat, decay=True)
+    taken, longer = train(flat, out="longer", resume_from=str(tmp_path / "run"), n_steps=20, decay=True)
+    assert taken == list(range(10, 20)) and longer["yours"].about["continued"] is None
+
+
 def test_a_stopped_run_that_is_past_the_new_length_is_scored_as_it_stands(train, tmp_path):
     train(stop_at=23, n_steps=50)
     taken, scored = train(out="scored", resume_from=str(tmp_path / "run"), n_steps=20)

@@ -1,6 +1,5 @@
 """Grids of images. Grey images are floats from 0 to 1, and colour images are bytes."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 
 import torch.nn.functional as F
@@ -54,36 +53,6 @@ def sheet(grid: Tensor, row_names: Sequence[str]) -> Figure:
     _draw(axes, grid)
     axes.set_yticks([row + 0.5 for row in range(len(grid))], row_names, parse_math=False)
     axes.tick_params(length=0)
-    return figure
-
-
-def contact_sheet(
-    rows: Sequence[tuple[str, Sequence[tuple[Tensor, str] | None]]], heading: Sequence[str] = ()
-) -> Figure:
-    """Named rows of images (channel, h, w), each with a caption, below some lines of text.
-
-    The first of a row stands apart, and None leaves a place empty.
-    """
-    n_columns = max(8 if heading else 1, *(len(cells) for _, cells in rows))
-    lines = [part for line in heading for part in textwrap.wrap(line, 12 * (n_columns + 2), subsequent_indent="    ")]
-    above = 0.2 * (len(lines) + 1) if lines else 0
-    figure = Figure(figsize=(n_columns + 2.3, 1.3 * len(rows) + above))
-    axes = figure.add_axes((0, 0, 1, 1), frame_on=False)
-    for index, line in enumerate(lines):
-        axes.text(-1.85, 0.1 + 0.2 * index - above, line, va="top", size=9, parse_math=False)
-    for row, (name, cells) in enumerate(rows):
-        top = 1.3 * row + 0.08
-        axes.text(-0.1, top + 0.45, name, ha="right", va="center", parse_math=False)
-        for column, cell in enumerate(cells):
-            if cell is None:
-                continue
-            image, caption = cell
-            left = column + 0.3 * (column > 0)
-            pixels = image.expand(3, -1, -1).permute(1, 2, 0).numpy()
-            axes.imshow(pixels, extent=(left, left + 0.9, top + 0.9, top), aspect="auto")
-            axes.add_patch(Rectangle((left, top), 0.9, 0.9, fill=False, color="0.75" if column else COLOURS[0]))
-            axes.text(left + 0.45, top + 0.93, caption, ha="center", va="top", size=7, parse_math=False)
-    axes.set(xlim=(-2, n_columns + 0.3), ylim=(1.3 * len(rows), -above), xticks=[], yticks=[])
     return figure
 
 

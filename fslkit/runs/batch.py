@@ -134,7 +134,9 @@ def _expected_time(sources: Sequence[Path], profile: str) -> str:
 
 def _print_answers(root: Path, errors: Mapping[str, str]) -> None:
     records = report.records(root)
-    paragraphs = [f"Note on {name}: {notice}" for name, record in records.items() for notice in record["notices"]]
+    paragraphs = [
+        f"Note on {name}: {notice}" for name, record in records.items() for notice in record.get("notices", [])
+    ]
     for card in report.cards.gather(records, errors):
         if card.findings:
             paragraphs.append(" ".join([f"{card.title}.", *card.findings, *card.cautions]))

@@ -92,12 +92,15 @@ class Loop:
             raise ValueError(f"This run cannot go on from {_files.short(file)}, which {difference}.")
         done, is_resized = saved["done"], saved["n_steps"] != self.n_steps
         schedules = {name: part for name, part in self.parts.items() if isinstance(part, LRScheduler) and is_resized}
+        rebuilt = _moved_on(schedules, self.parts, saved, self.n_steps)
         if not self.path.exists():
-            self._restore(saved | {"parts": saved["parts"] | _moved_on(schedules, self.parts, saved, self.n_steps)})
+            self._restore(saved | {"parts": saved["parts"] | rebuilt})
             self._save(done)
         if done > self.n_steps:
             return f"it is scored as it stood, after {done:,} steps and not {self.n_steps:,}"
-        return f"its learning-rate schedule was rebuilt after step {done:,}" if schedules else None
+        states = [each[name] for name in schedules for each in (saved["parts"], rebuilt)]
+        is_constant = all(state["_last_lr"] == state.get("base_lrs") for state in states)
+        return None if is_constant else f"its learning-rate schedule was rebuilt after step {done:,}"
 
     def _resume(self) -> int:
         """Restore this loop's checkpoint, even one that was set aside by an edit since undone. Returns its steps."""

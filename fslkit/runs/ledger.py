@@ -76,7 +76,7 @@ class Ledger:
             why_not = about.get("continued") or (figure and claims.departure(figure, data, settings))
 
         fresh = self._scores(claim, claim.name + suffix * (not claims.is_own(suffix)), data, [settings.get(key) for key in _settings_of(figure)])
-        judged, remark = (fresh, "") if is_yours or edited else scores.with_stored(fresh)
+        judged, remark = (fresh, "") if claims.is_own(name) or edited else scores.with_stored(fresh)
         title, unit = claim.title or (figure.title if figure else claim.name), claim.unit or _unit_of(figure)
         measured = judged.estimate(unit)
         verdict, reason = claims.judge(figure, measured, why_not)
