@@ -125,8 +125,7 @@ def test_a_model_that_trains_on_another_loss_is_scored_by_the_squared_error(bare
 
 def test_errors_that_diverge_are_named_and_leave_the_figure_readable():
     session = scored("maml_sinusoid", profile="saved", n_shot=1, n_test=100)
-    (notice,) = session["run"]._record["notices"]
-    assert notice.startswith("MAML (shipped) diverges")
+    assert "MAML (shipped) diverges" in session["run"]._record["captions"]["figures/error_against_steps.png"]
     assert pd.read_csv(session["run"].folder / "figures/error_against_steps.csv").high.max() <= 10
 
 

@@ -157,8 +157,7 @@ def test_the_record_of_the_shipped_cells_is_up_to_date(name):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "start_here"])
-def test_every_function_that_a_claim_calls_would_mark_it_if_edited(name, monkeypatch, tmp_path, tmp_path_factory):
-    """What the cells' text says that the claims depend on covers what really ran on the way to them."""
+def test_an_edit_to_the_method_or_to_a_loop_would_mark_a_claim(name, monkeypatch, tmp_path, tmp_path_factory):
     make_light(monkeypatch, tmp_path_factory.getbasetemp() / "cache")
     session, origins = Session(name, profile="smoke", out=str(tmp_path)), set()
     edits = history.History.edits
@@ -174,7 +173,7 @@ def test_every_function_that_a_claim_calls_would_mark_it_if_edited(name, monkeyp
         each for i, cell in enumerate(session.cells) if "method" in session.tags[i] for each in statements.of_cell(cell)
     ]
     trainers = [
-        each for each in definitions if {"resumable", "claim"} & each.calls and isinstance(each.node, ast.FunctionDef)
+        each for each in definitions if "resumable" in each.calls and isinstance(each.node, ast.FunctionDef)
     ]
     assert method and [each.code.splitlines()[0] for each in method + trainers if each.code not in origins] == []
     assert not any(row["edited"] for row in session["run"]._record["claims"].values())

@@ -101,7 +101,7 @@ def test_a_failure_is_reported_and_a_finished_run_is_skipped(toy, tmp_path, caps
         ("maml_omniglot --grid n_shot=19 -p n_query 5 -p dataset glyphs", "need 24 examples"),
         ("firth_features --grid features=typo.npz", "typo.npz"),
         ("firth_features --grid backbone=nosuch", "no pretrained model 'nosuch'"),
-        ("firth_features --grid depth=10,11", "depth=11"),
+        ("firth_features --grid depth=10,11", "depth='11'"),
         ("firth_features --grid n_way=5,21", "20 test classes"),
     ],
 )

@@ -49,7 +49,7 @@ def fits(episode: Episode, curves: Mapping[str, tuple[Tensor, Tensor]], n_steps:
 def errors(results: pd.DataFrame, quoted: Mapping[str, Mapping[int, float]], highest: float) -> Figure:
     """Each `model`'s estimates against `inner_steps`, and `quoted` errors by name and step. None is above `highest`."""
     points = [(name, step, *[error] * 3) for name, by_step in quoted.items() for step, error in by_step.items()]
-    shown = results[results["mean"] < highest].assign(high=lambda table: table.high.clip(upper=highest))
+    shown = results[results.high < highest]
     columns = ["model", "inner_steps", "mean", "low", "high"]
     table = pd.DataFrame([*shown[columns].itertuples(index=False), *points], columns=columns)
     return charts.estimates_against(table, "inner_steps", "model", "squared error")

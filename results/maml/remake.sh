@@ -40,16 +40,17 @@ for name in "$@"; do
         fslkit run maml_sinusoid --profile full --out results/runs/sinusoid
         run=results/runs/sinusoid/maml_sinusoid
         mkdir -p weights/maml/sinusoid results/maml/sinusoid
-        cp "$run"/history_*.csv "$run/metrics.csv" "$run/run.json" results/maml/sinusoid/
+        cp "$run"/history_*.csv "$run/metrics.csv" results/maml/sinusoid/
         cp "$run"/weights/*.pt weights/maml/sinusoid/
         cp "$run/scores.pt" results/scores/maml_sinusoid.pt
         continue
     fi
-    case $name in scores.*)  # scores.5w1s or scores.5w5s: the stored scores of a shipped 5-way study model
+    case $name in scores.*)  # such as scores.20w1s: the stored scores of a shipped study model
         form=${name#scores.}
         shots=${form#*w}
-        fslkit run maml_omniglot --profile saved -p dataset omniglot -p n_shot "${shots%s}" -p n_test 2000 \
-            -p test_steps 3 --out "results/runs/$name"
+        case $form in 20w*) steps=5 ;; *) steps=3 ;; esac
+        fslkit run maml_omniglot --profile saved -p dataset omniglot -p n_way "${form%w*}" -p n_shot "${shots%s}" \
+            -p n_test 2000 -p test_steps "$steps" --out "results/runs/$name"
         mkdir -p results/scores
         cp "results/runs/$name/maml_omniglot/scores.pt" "results/scores/maml_study.$form.pt"
         continue
