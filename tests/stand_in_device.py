@@ -21,7 +21,7 @@ import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fslkit import _devices
+from fslkit import devices
 
 NAME = "standin"
 SUPPORTED = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
@@ -45,10 +45,10 @@ def stand_in(like="cuda"):
     """
     _register()
     _active.append(SimpleNamespace(device=torch.device(NAME, 0), like=like, synchronisations=[]))
-    complete = _devices.COMPLETE | ({NAME} if like == "cuda" else set())
+    complete = devices.COMPLETE | ({NAME} if like == "cuda" else set())
     try:
         with (
-            mock.patch.object(_devices, "COMPLETE", complete),
+            mock.patch.object(devices, "COMPLETE", complete),
             mock.patch.object(torch.UntypedStorage, "clone", _clone_storage),  # for deepcopy
             mock.patch.object(torch.Tensor, "__repr__", _describe),  # torch's own turns every mode off
             mock.patch.object(torch.autograd, "_engine_run_backward", _backward_on_this_thread),

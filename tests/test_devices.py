@@ -18,7 +18,7 @@ import torch
 from stand_in_device import stand_in
 from torch import nn
 
-from fslkit import _devices, firth, maml, moca
+from fslkit import devices, firth, maml, moca
 from fslkit.datasets import streams
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
@@ -207,7 +207,7 @@ class TestOnTheStandIn:
 
     @pytest.mark.parametrize("use", USES, ids=lambda use: "-".join([use[0].__name__, *map(str, use[1:])]))
     def test_a_method_gives_the_cpus_results(self, use):
-        with mock.patch.object(_devices, "for_linear_algebra", wraps=_devices.for_linear_algebra) as asked:
+        with mock.patch.object(devices, "for_linear_algebra", wraps=devices.for_linear_algebra) as asked:
             assert_same_as_on_the_cpu("mps", *use)  # which refuses all that CUDA does, and more
         if asked.called:  # only then does the code take another way on CUDA
             assert_same_as_on_the_cpu("cuda", *use)
@@ -307,7 +307,7 @@ class TestOnTheStandIn:
                 "generator",
             ),
             (filter, "condition", lambda belief, _: torch.tensor(belief.tolist()), (use_online, "pcoc"), "same device"),
-            (_devices, "for_linear_algebra", lambda device: device, (use_head, "LINEAR"), "not implemented"),
+            (devices, "for_linear_algebra", lambda device: device, (use_head, "LINEAR"), "not implemented"),
         ],
     )
     def test_it_catches_a_planted_fault_that_the_cpu_lets_pass(self, owner, name, fault, use, message, monkeypatch):

@@ -23,7 +23,7 @@ from huggingface_hub import constants as hub_constants
 from test_datasets import png, write_zip
 
 from fslkit import _files
-from fslkit.datasets import _downloads, backbones, cifar_fs, omniglot, sources
+from fslkit.datasets import backbones, cifar_fs, downloads, omniglot, sources
 
 CONTENT = bytes(2_500_000)
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -75,7 +75,7 @@ def unreachable(monkeypatch):
 
 def real_or_glyphs(url, checksum=SHA256):
     def real():
-        return sources.download("file", lambda draft: _downloads.fetch("it", url, draft, checksum), "Put it there.")
+        return sources.download("file", lambda draft: downloads.fetch("it", url, draft, checksum), "Put it there.")
 
     return sources.real_or_stand_in(real, lambda: "glyphs")
 
@@ -129,7 +129,7 @@ def test_without_a_network_a_stand_in_is_announced_at_once(host, unreachable, ca
 
 def test_a_download_gives_its_size_and_source_and_then_a_sparing_plain_bar(host, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("tqdm.std.time", itertools.count(step=60).__next__)  # a slow line: a minute for each chunk
-    _downloads.fetch("the thing", host.url, tmp_path / "big", SHA256)
+    downloads.fetch("the thing", host.url, tmp_path / "big", SHA256)
     first, bar = capsys.readouterr().out.split("\n", 1)
     assert first == f"Downloading the thing (2.5 MB) from {host.url}"
     assert bar.isascii() and "\x1b" not in bar and "100%" in bar and 10 < bar.count("\r") < 25
@@ -228,7 +228,7 @@ def test_a_read_only_cache_stops_a_download_but_no_computation(cache, monkeypatc
 def test_a_full_disk_is_not_blamed_on_the_server(host):
     def fetch(draft):
         draft.symlink_to("/dev/full")
-        _downloads.fetch("it", host.url, draft, SHA256)
+        downloads.fetch("it", host.url, draft, SHA256)
 
     with pytest.raises(sources.DataUnavailable, match="Free some space"):
         sources.download("file", fetch, "")

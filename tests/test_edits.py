@@ -163,6 +163,14 @@ def test_a_changed_parameters_cell_must_be_followed_by_the_opening():
         session["plan"].lr = 0.5
 
 
+def test_a_statement_that_is_run_again_replaces_all_its_claims():
+    session = Session(CELLS)
+    session.run(last=session.find("open_run"))
+    for names in ("ab", "bc"):
+        session.scratch(f"names = {names!r}").scratch("for name in names:\n    run.claim(name, [0, 1])")
+    assert list(session["run"].claims_table().index) == ["b@edited", "c@edited"]
+
+
 def test_a_new_variable_below_the_parameters_is_left_alone():
     session = with_scratch("my_idea = 3", before="open_run")
     assert session["my_idea"] == 3 and "my_idea" not in record(session)["settings"]

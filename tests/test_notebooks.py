@@ -172,9 +172,7 @@ def test_an_edit_to_the_method_or_to_a_loop_would_mark_a_claim(name, monkeypatch
     method = [
         each for i, cell in enumerate(session.cells) if "method" in session.tags[i] for each in statements.of_cell(cell)
     ]
-    trainers = [
-        each for each in definitions if "resumable" in each.calls and isinstance(each.node, ast.FunctionDef)
-    ]
+    trainers = [each for each in definitions if "resumable" in each.calls and isinstance(each.node, ast.FunctionDef)]
     assert method and [each.code.splitlines()[0] for each in method + trainers if each.code not in origins] == []
     assert not any(row["edited"] for row in session["run"]._record["claims"].values())
 

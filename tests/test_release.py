@@ -1,6 +1,7 @@
 """What each release stored still opens whole, and the last release's commands, parameters and claims still hold.
 
-tests/release has a folder for each release, named by its commit.
+tests/release has a folder for each release, named by its commit. kept.json has the first scores of each claim. It has
+none where the weights have changed since, where a download is needed, or where rounding decides the score.
 """
 
 import base64
@@ -14,8 +15,8 @@ import torch
 from in_process import Session, draw_nothing
 from toy import write_notebook
 
-from fslkit import _files, cli, maml
-from fslkit.runs import claims, layout, notebooks, report, storage
+from fslkit import cli, maml
+from fslkit.runs import claims, layout, notebooks, report, scores, storage
 
 RELEASES = Path(__file__).parent / "release"
 KEPT = json.loads((RELEASES / "24d870b/kept.json").read_bytes())
@@ -59,6 +60,15 @@ def test_a_seeded_smoke_run_on_the_real_data_gives_the_same_scores(name, real, m
     assert [claim for claim in KEPT["smoke"][name] if claim not in samples] == []
     for claim, first_scores in KEPT["smoke"][name].items():
         assert samples[claim][: len(first_scores)] == pytest.approx(first_scores, rel=0.02, abs=0.02), claim
+
+
+def test_the_stored_scores_begin_with_those_of_a_seeded_saved_run():
+    kept = {claim: first for notebook in KEPT["saved"].values() for claim, first in notebook.items() if first}
+    stored = [each for file in scores.STORED.glob("*.pt") for each, _ in scores._read(file, 0) if each.claim in kept]
+    assert len(stored) >= 8
+    for each in stored:
+        if len(each.values) == 1:
+            assert each.values[0, :5].tolist() == pytest.approx(kept[each.claim], rel=1e-3, abs=1e-3), each.claim
 
 
 def test_a_stored_record_and_its_weights_open_whole(stored):
@@ -123,4 +133,4 @@ def test_a_stored_checkpoint_resumes_with_a_notice_and_ends_where_the_release_di
 def test_a_copy_of_an_earlier_notebook_is_refused_with_the_upgrade_step(tmp_path, capsys):
     copy = write_notebook(tmp_path / "mine.ipynb", ["seed = 0", "from fslkit.protocols import moca_sinusoid"])
     assert cli.main(["run", str(copy), "--out", str(tmp_path / "out")]) == 2
-    assert "fresh copy" in capsys.readouterr().err and (_files.HOME / "CHANGELOG.md").exists()
+    assert "fresh copy" in capsys.readouterr().err

@@ -63,7 +63,7 @@ def test_a_stand_in_a_changed_parameter_and_a_failure_reach_the_first_screen(car
     finish(tmp_path, "stopped", finished=False)
     page = written(tmp_path, {"firth_features": "<boom>"}, waiting=["moca_sinusoid"])
     text = " ".join(section.text for section in page.select("section"))
-    assert "ran on a stand-in" in text and "first_order=True. Your own result is 88.00 %" in text
+    assert "ran on a stand-in" in text and "first_order=True. What you trained in this run scores 88.00 %" in text
     assert "firth_features failed, so its results are missing" in text and "moca_sinusoid is still to run" in text
     assert "stopped has not finished" in text and page.pre.text == "<boom>"
     assert list(pd.read_csv(tmp_path / "claims.csv")) == claims.COLUMNS
@@ -78,6 +78,7 @@ def test_an_edited_row_is_marked_as_the_readers_own(cards, tmp_path):
     edited = claim("a@edited", edited=True, published=None, margin=None, verdict="not comparable")
     finish(tmp_path, "maml_sinusoid", edited, claim("b"), claim("b@quick"), findings={"a": "So."})
     page = written(tmp_path)
+    assert "With your edit: So." in page.section.text
     assert "your edits" in page.section.select_one(".warning").text and "your edit" in page.section.img["alt"]
     tables = {table.parent.strong.text: [each.text for each in table.select(".verdict")] for table in page("table")}
     assert tables == {report.SHIPPED: ["worse"], report.TRAINED: ["worse"], report.EDITED: ["your edit"]}

@@ -49,6 +49,7 @@ def opened(**values):
         (" = 'a'", None, 2024, "2024"),
         (" = None", None, "(1, 2)", (1, 2)),
         (" = 2", lambda value: 2 * value, "4", 8),
+        (" = 1.0", lambda value: value > 0, "4", 4.0),
     ],
 )
 def test_a_value_is_converted_as_it_was_meant(line, allowed, typed, meant):
@@ -71,6 +72,7 @@ def test_a_value_is_converted_as_it_was_meant(line, allowed, typed, meant):
         (" = 1", None, None, "a whole number"),
         (" = [1]", None, [], "one or more"),
         (" = [1]", None, "1,x", "each a whole number"),
+        (" = 1.0", lambda value: value > 0, -1, "its function in `ranges` accepts"),
         (" = 'a'", ["a", "b"], "c", "one of a, b"),
         (" = 'a'", None, torch.zeros(2), "some text"),
     ],

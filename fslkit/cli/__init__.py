@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from fslkit import _files
-from fslkit.cli import _firth, _predict, _stream
+from fslkit.cli import firth, predict, stream
 from fslkit.runs.parameters import PROFILES
 
 
@@ -110,7 +110,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--out", required=True, metavar="FILE", help=".csv, .md or .tex; a plot is saved beside it")
 
-    for name, module in {"predict": _predict, "stream": _stream, "firth": _firth}.items():
+    for name, module in {"predict": predict, "stream": stream, "firth": firth}.items():
         module.add_arguments(command(name, module.run, module.ABOUT))
 
     copy = command("notebooks", _notebooks, "copy the notebooks out for editing")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit import _files
-from fslkit.datasets import _downloads, sources, user_images
+from fslkit.datasets import downloads, sources, user_images
 
 DEFAULT = "resnet18.a1_in1k"
 Progress = Callable[[Iterable, str], Iterable]
@@ -168,11 +168,11 @@ def _weights_file(repository: str) -> str:
     url = hub.hf_hub_url(repository, _WEIGHTS_FILE)
 
     def download() -> str:
-        return hub.hf_hub_download(repository, _WEIGHTS_FILE, cache_dir=folder, tqdm_class=_downloads.ProgressBar)
+        return hub.hf_hub_download(repository, _WEIGHTS_FILE, cache_dir=folder, tqdm_class=downloads.ProgressBar)
 
     try:
-        _downloads.announce(f"the backbone {repository}", url, _size_on_hub(url))
-        return _downloads.with_retries(download)
+        downloads.announce(f"the backbone {repository}", url, _size_on_hub(url))
+        return downloads.with_retries(download)
     except sources.DataUnavailable as error:
         raise type(error)(f"{missing}: {error}. Try again.") from error
     except OSError as error:
@@ -188,6 +188,6 @@ def _size_on_hub(url: str) -> int | None:
     try:
         return hub.get_hf_file_metadata(url).size
     except Exception as error:
-        if isinstance(failure := _downloads.explained(error), sources.NoNetwork):
+        if isinstance(failure := downloads.explained(error), sources.NoNetwork):
             raise failure from error
         return None

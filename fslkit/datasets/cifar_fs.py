@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fslkit import _files
-from fslkit.datasets import _downloads, sources
+from fslkit.datasets import downloads, sources
 from fslkit.datasets.images import Classes, decode, read_class_files
 
 CLASSES = {
@@ -118,7 +118,7 @@ def _download() -> Path:
         failures = []
         for url in _URLS:
             try:
-                _downloads.fetch("CIFAR-100", url, archive, _SHA256)
+                downloads.fetch("CIFAR-100", url, archive, _SHA256)
                 utils.extract_archive(archive, draft.parent)
                 return
             except sources.DataUnavailable as error:

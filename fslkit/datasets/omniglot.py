@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fslkit.datasets import _downloads, glyphs, photos, sources, user_images
+from fslkit.datasets import downloads, glyphs, photos, sources, user_images
 from fslkit.datasets.episodes import Episodes
 from fslkit.datasets.images import Classes, ClassFiles, decode, read_class_files
 
@@ -72,7 +72,7 @@ def _locate(part: str) -> Path:
         from torchvision.datasets import Omniglot
 
         url = f"{Omniglot.download_url_prefix}/{part}.zip"
-        _downloads.fetch(f"Omniglot's {part}.zip", url, draft, Omniglot.zips_md5[part], "md5")
+        downloads.fetch(f"Omniglot's {part}.zip", url, draft, Omniglot.zips_md5[part], "md5")
 
     names = [f"{folder}{part}{suffix}" for folder in ("omniglot/", "omniglot-py/", "") for suffix in (".zip", "")]
     remedy = f"Put {part}.zip from github.com/brendenlake/omniglot in DIR/omniglot/ and set FSLKIT_DATA=DIR."
@@ -83,7 +83,7 @@ def load_one_shot_runs() -> Episodes:
     """The authors' 20 runs as 20-way 1-shot episodes, with a query for each class. Drawings have ink 0 and paper 1."""
 
     def fetch(draft: Path) -> None:
-        _downloads.fetch("Omniglot's one-shot runs", _RUNS_URL, draft, _RUNS_SHA256)
+        downloads.fetch("Omniglot's one-shot runs", _RUNS_URL, draft, _RUNS_SHA256)
 
     remedy = "Put all_runs.zip from github.com/brendenlake/omniglot in DIR/omniglot/ and set FSLKIT_DATA=DIR."
     path = sources.find("omniglot/all_runs.zip", "all_runs.zip") or sources.download(

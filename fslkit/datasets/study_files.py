@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fslkit.datasets import _downloads, sources
+from fslkit.datasets import downloads, sources
 
 T = TypeVar("T")
 REPOSITORY = "swapnil-ahlawat/Continuous_Meta-Learning_Without_Tasks"
@@ -84,7 +84,7 @@ def _load(file: str, url: str, checksum: str) -> Any:
     folder, _, name = file.rpartition("/")
 
     def fetch(draft: Path) -> None:
-        _downloads.fetch(f"the MOCA study's {name}", url, draft, checksum)
+        downloads.fetch(f"the MOCA study's {name}", url, draft, checksum)
 
     in_repository = "/".join(url.split("/")[-2:])
     remedy = f"Put {in_repository} from github.com/{REPOSITORY} in DIR/{folder}/ and set FSLKIT_DATA=DIR."

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fslkit import _devices
+from fslkit import devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth.converged import CHUNK, converged_accuracies, in_chunks
 from fslkit.firth.gradients import FIRTH, LogitGradient, Loss
@@ -33,7 +33,7 @@ def base_statistics(classes: Sequence[Tensor]) -> BaseStatistics:
     rank = min(max(map(len, classes)) - 1, n_features)
     roots = means.new_empty(n_classes, rank, n_features)
     for index, rows in enumerate(classes):
-        covariance = rows.to(_devices.for_linear_algebra(rows.device)).T.cov()
+        covariance = rows.to(devices.for_linear_algebra(rows.device)).T.cov()
         eigenvalues, eigenvectors = torch.linalg.eigh(covariance)  # in ascending order
         root = (eigenvectors * eigenvalues.clamp_min(0).sqrt()).T
         roots[index] = root[-rank:]
@@ -55,7 +55,7 @@ def calibrated_samples(x: Tensor, base: BaseStatistics, n_samples: int, generato
     samples = means[:, None] + math.sqrt(ALPHA) * noise[..., :1]
 
     # Noise times a root R has the covariance RᵀR. Each row needs its own copy of its roots, so take few rows at once.
-    block_size = max(1, _devices.chunk_limit(CHUNK, x.device) // (N_NEAREST * rank * n_features))
+    block_size = max(1, devices.chunk_limit(CHUNK, x.device) // (N_NEAREST * rank * n_features))
     for start in range(0, len(x), block_size):
         block = slice(start, start + block_size)
         roots = base.roots[nearest[block]].flatten(1, 2)  # (row, N_NEAREST · rank, feature)
@@ -80,7 +80,7 @@ def calibrated_accuracies(
 
     # The noise is drawn on the CPU, in the CPU's chunks, so a seed gives the same samples on every device.
     n_drawn_at_once = max(1, CHUNK["cpu"] // episode_size)
-    n_draws_per_fit = max(1, _devices.chunk_limit(CHUNK, episodes.support.device) // (n_drawn_at_once * episode_size))
+    n_draws_per_fit = max(1, devices.chunk_limit(CHUNK, episodes.support.device) // (n_drawn_at_once * episode_size))
 
     gradient, accuracies = LogitGradient.of(loss), []
     for chunk in in_chunks(episodes, n_drawn_at_once * n_draws_per_fit):

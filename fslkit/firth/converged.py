@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fslkit import _devices
+from fslkit import devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth import lbfgs
 from fslkit.firth.gradients import FIRTH, LogitGradient, Loss, of_one_head
@@ -28,7 +28,7 @@ def fit_converged(
     """
     n_rows = features.shape[1]
     centre = features.mean(1, keepdim=True)
-    x, axes = _principal_axes((features - centre).to(_devices.for_linear_algebra(features.device)))
+    x, axes = _principal_axes((features - centre).to(devices.for_linear_algebra(features.device)))
     x, axes = x.to(features.device), axes.to(features.device)
 
     # The bias is the weight of one more input, which is always 1 and has no L2 penalty.
@@ -65,7 +65,7 @@ def _at_logits(gradient: LogitGradient, labels: Tensor, lams: Tensor, n_way: int
 
 def converged_accuracies(episodes: Episodes, lams: Sequence[float], loss: Loss | LogitGradient = FIRTH) -> Tensor:
     """The query accuracy of `fit_converged` in percent, as (episode, λ)."""
-    chunk_size = max(1, _devices.chunk_limit(CHUNK, episodes.support.device) // episodes.support[0].numel())
+    chunk_size = max(1, devices.chunk_limit(CHUNK, episodes.support.device) // episodes.support[0].numel())
     gradient, accuracies = LogitGradient.of(loss), []
     for chunk in in_chunks(episodes, chunk_size):
         weights, biases = fit_converged(chunk.support, chunk.support_labels, lams, loss=gradient)
@@ -89,7 +89,7 @@ def fit_small(x: Tensor, labels: Tensor, n_way: int, lam: float | str, loss: Los
     `lam` is the short form's λ, or "exact" for -½ log det F. At 0, a separable trial has no optimum, and stops where
     its gradient has all but vanished. The weights of the classes sum to zero.
     """
-    device = _devices.for_linear_algebra(x.device)
+    device = devices.for_linear_algebra(x.device)
     if isinstance(lam, str) and device != x.device:  # every iteration takes a determinant
         return fit_small(x.to(device), labels.to(device), n_way, lam, loss).to(x.device)
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fslkit import _devices
+from fslkit import devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.firth import backprop
 from fslkit.firth.gradients import FIRTH, LogitGradient, Loss
@@ -77,7 +77,7 @@ def accuracies(
 
     first_layer_size = min(n_rows, n_features) * start[0].shape[2]  # `fit` works in the span of the rows
     head_size = first_layer_size + sum(layer[0].numel() for layer in start[1:])
-    chunk_size = _devices.chunk_limit(CHUNK, device) * (_DEEP_CHUNK if head.hidden and device.type == "cpu" else 1)
+    chunk_size = devices.chunk_limit(CHUNK, device) * (_DEEP_CHUNK if head.hidden and device.type == "cpu" else 1)
     n_chunks = math.ceil(n_episodes * len(fits) * head_size / chunk_size)
 
     gradient, by_chunk = LogitGradient.of(loss), []
@@ -131,7 +131,7 @@ def fit(
     unit's weights that lies outside the span of the rows, and that whole part acts as one more coordinate, whose input
     is 0. With 80 rows of 512 features, the same steps then take 81 numbers a unit.
     """
-    inputs = _inputs(head, features).to(_devices.for_linear_algebra(features.device))
+    inputs = _inputs(head, features).to(devices.for_linear_algebra(features.device))
     basis, coordinates = (factor.to(features.device) for factor in torch.linalg.qr(inputs.mT))
 
     # Split the first layer into its coordinates in the span, and the residual outside it.

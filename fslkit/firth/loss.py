@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fslkit import _devices
+from fslkit import devices
 
 
 def firth_loss(logits: Tensor, labels: Tensor, lam: Tensor | float) -> Tensor:
@@ -48,5 +48,5 @@ def log_det_information(logits: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     # Σ_i p_i p_iᵀ ⊗ x_i x_iᵀ is the Gram matrix of the rows p_i ⊗ x_i.
     outer_products = p_x.flatten(1).T @ p_x.flatten(1)
 
-    information = (block_diagonal - outer_products).to(_devices.for_linear_algebra(x.device))
+    information = (block_diagonal - outer_products).to(devices.for_linear_algebra(x.device))
     return torch.linalg.slogdet(information).logabsdet.to(x.device)

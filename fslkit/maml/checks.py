@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fslkit import _devices
+from fslkit import devices
 from fslkit.datasets.episodes import Episodes
 from fslkit.maml.autodiff.calls import call_with, run
 from fslkit.maml.autodiff.differences import DoublePrecision, WithoutDetach, has_wrong_gradient, to_double
@@ -64,7 +64,7 @@ def check_derivatives(model: MAML, chunk: Episodes, query_loss: Callable[[MAML, 
     twin = _copy(model)
     if twin is None:
         return
-    noise_device, device = chunk.support.device, _devices.for_linear_algebra(chunk.support.device)
+    noise_device, device = chunk.support.device, devices.for_linear_algebra(chunk.support.device)
     twin, chunk = twin.to(device).double(), to_double(chunk.to(device))
     chunk = chunk._replace(query=chunk.query[:, :_MAX_QUERIES], query_labels=chunk.query_labels[:, :_MAX_QUERIES])
 

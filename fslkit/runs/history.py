@@ -55,6 +55,7 @@ class History:
         n_begun = sum(line is None or each.node.lineno <= line for each in cell)
         self._follow_cell(cell, n_begun - 1)
         running = cell[n_begun - 1 : n_begun]
+        self.running = "".join(each.code for each in running), len(earlier)  # its code, and which run of a cell it is
         self._reads = frozenset().union(*(each.reads | each.reads_later for each in running))
         self._origins = self._origins_of(self._reads) | {each.code for each in running}
 

@@ -42,6 +42,7 @@ class Entry(NamedTuple):
     draw: str  # equal in two runs only if they scored the same episodes
     model: Trained | None
     edits: list[str]
+    made_by: tuple[str, int]  # `History.running`
 
 
 class Ledger:
@@ -53,9 +54,13 @@ class Ledger:
         self._entries: dict[str, Entry] = {}  # by the name that a claim has without an edit
         self.awaits_scoring = False  # whether a model has been trained anew since it was scored
 
-    def add(self, claim: Claim, edits: Sequence[str]) -> Row:
-        """Judge a claim, and return its row. `edits` are the reader's statements that its scores depend on."""
-        record, model = self._record, claim.model
+    def add(self, claim: Claim, cells: history.History) -> Row:
+        """Judge a claim, and return its row. A statement that is run again replaces all the claims that it made."""
+        for name, entry in list(self._entries.items()):
+            if entry.made_by[0] == cells.running[0] and entry.made_by != cells.running:
+                del self._entries[name]
+
+        record, model, edits = self._record, claim.model, cells.edits()
         about = model.about if model else {}
         is_yours = model is not None and model.owner == models.YOURS
         suffix = claim.suffix or {models.RELEASED: "@released"}.get(model.owner if model else "", "")
@@ -75,7 +80,12 @@ class Ledger:
         else:
             why_not = about.get("continued") or (figure and claims.departure(figure, data, settings))
 
-        fresh = self._scores(claim, claim.name + suffix * (not claims.is_own(suffix)), data, [settings.get(key) for key in _settings_of(figure)])
+        fresh = self._scores(
+            claim,
+            claim.name + suffix * (not claims.is_own(suffix)),
+            data,
+            [settings.get(key) for key in _settings_of(figure)],
+        )
         judged, remark = (fresh, "") if claims.is_own(name) or edited else scores.with_stored(fresh)
         title, unit = claim.title or (figure.title if figure else claim.name), claim.unit or _unit_of(figure)
         measured = judged.estimate(unit)
@@ -109,7 +119,7 @@ class Ledger:
             "link": shown and shown.link,
         }
         draw = f"draw-{_files.digest(repr([record['data'], claim.episodes]))}"
-        self._entries[name] = Entry(row, fresh, draw, model, list(edits))
+        self._entries[name] = Entry(row, fresh, draw, model, edits, cells.running)
         self.awaits_scoring = False
         self._update_record()
         return row

@@ -17,7 +17,8 @@ PROFILES = ("smoke", "quick", "saved", "full")
 PAPERMILLS_HEADING = "# Parameters\n"  # the first line of the cell that it adds below the notebook's own
 YES, NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
-# An interval such as "(0, 1]", a list of choices, or a function that raises a ValueError saying what a value must be.
+# An interval such as "(0, 1]", a list of choices, or a function. That refuses a value by returning False, or by
+# raising a ValueError that says what it must be. It may also return the value in another form.
 Range = str | Sequence[Any] | Callable[[Any], Any]
 
 
@@ -113,7 +114,12 @@ def _one(value: Any, kind: str, allowed: Range | None) -> Any:
         value = str(Path(value).expanduser() if str(value).startswith("~/") else value)  # type: ignore[arg-type]
     elif isinstance(value, str):  # `fslkit run` passes every value as text
         value = _literal_text(value)
-    return allowed(value) if callable(allowed) else value
+    if not callable(allowed):
+        return value
+    checked = allowed(value)
+    if checked is False:
+        raise ValueError("a value that its function in `ranges` accepts")
+    return value if checked is None or checked is True else checked
 
 
 def _number(value: Any, whole: bool, interval: str) -> int | float:

@@ -215,10 +215,10 @@ class Run:
         measure   what is measured, without naming the model, for a table that sets several side by side
         suffix    ends the claim's name, in place of the usual ending
         """
-        edits = self._history().edits()
+        history = self._history()
         self._folder.for_writing()
         self._has_results = True
-        return self._ledger.add(Claim(name, scores, **{"episodes": self.seed} | details), edits)
+        return self._ledger.add(Claim(name, scores, **{"episodes": self.seed} | details), history)
 
     def answer(self, sentence: str, chart: Mapping[str, str] | None = None, topic: str | None = None) -> None:
         """Put a sentence on this notebook's card in the report, and these claims, with their labels, on its chart."""
@@ -243,9 +243,7 @@ class Run:
     def finish(self) -> None:
         """Mark the run finished, and write claims.csv and report.html."""
         if self._ledger.awaits_scoring or not self._has_results:
-            raise OutOfOrder(
-                "This run has no results for its models yet. Run the cells that score them first."
-            )
+            raise OutOfOrder("This run has no results for its models yet. Run the cells that score them first.")
         folder = self._folder.for_writing()
         cells = map(statements.of_cell, kernel.cells_run(self._namespace))
         by_name = {name for cell in cells for each in cell for name in each.reads | each.reads_later}

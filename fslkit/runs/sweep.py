@@ -113,9 +113,7 @@ def _opened(source: Path, values: Mapping[str, str]) -> Run:
     cells = notebooks.cells(source)
     opening = next((i for i, cell in enumerate(cells) if "open_run(" in cell.source), None)
     if opening is None or not notebooks.parameters_cell(cells):
-        raise ValueError(
-            f"{source.name} needs a cell tagged `parameters`, and a call of `fslkit.open_run`."
-        )
+        raise ValueError(f"{source.name} needs a cell tagged `parameters`, and a call of `fslkit.open_run`.")
     n_cells = opening + 1 + len(list(itertools.takewhile(lambda cell: "setup" in cell.tags, cells[opening + 1 :])))
 
     history: list[str] = []

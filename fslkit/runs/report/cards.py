@@ -64,7 +64,10 @@ def _answers(records: Mapping[str, Record]) -> tuple[list[str], dict[str, str]]:
     for name, record in records.items():
         summary = record.get("summary", {})
         if summary.get("findings"):
-            findings |= summary["findings"]
+            is_edited = any(
+                row.get("edited") for claim, row in record["claims"].items() if claim in summary["headlines"]
+            )
+            findings |= {topic: "With your edit: " * is_edited + text for topic, text in summary["findings"].items()}
             labels = {claim: label for claim, label in labels.items() if claim not in summary["headlines"]}
             labels |= summary["headlines"]
         elif rows := list(claim_rows({name: record}).values()):
@@ -85,10 +88,10 @@ def _cautions(notebook: str, record: Record) -> list[str]:
     rows = list(claim_rows({notebook: record}).values())
     if not rows:
         return []
-    cautions = [f"{notebook} ran on a stand-in, and not on the real data."] if record["stand_in"] else []
+    cautions = [f"{notebook} ran on a stand-in for data that it could not get."] if record["stand_in"] else []
     changes = [f"{name}={value}" for name, value in record.get("changed", {}).items()]
     if n_edited := sum(row["edited"] for row in rows):
-        changes.append(f"your edits, which change {n_edited} of its {len(rows)} claims and leave those no verdict")
+        changes.append(f"your edits, so {n_edited} of its {len(rows)} results are your own and get no verdict")
     elif record.get("source") not in (None, f"{notebook}.ipynb"):
         changes.insert(0, "your copy of its cells")
     if changes:
@@ -97,13 +100,15 @@ def _cautions(notebook: str, record: Record) -> list[str]:
 
 
 def _own_result(rows: list[Row], record: Record) -> str:
-    """A sentence on the reader's own model: its counterpart of a charted claim, or else its first claim."""
-    charted = [claim.partition("@")[0] for claim in record.get("summary", {}).get("headlines", {})]
-    own = [row for row in rows if claims.is_own(row["claim"]) and row["measured"] is not None]
+    """A sentence on the reader's own model, if the card shows only the shipped one's."""
+    charted = record.get("summary", {}).get("headlines", {})
+    trained = (row for row in rows if claims.is_own(row["claim"].removesuffix(claims.EDITED)))
+    own = [row for row in trained if row["measured"] is not None]
     if not own:
         return ""
-    row = next((row for row in own if row["claim"].partition("@")[0] in charted), own[0])
-    return f" Your own result is {_measurement(row)}."
+    stems = [claim.partition("@")[0] for claim in charted]
+    row = next((row for row in own if row["claim"].partition("@")[0] in stems), own[0])
+    return "" if row["claim"] in charted else f" What you trained in this run scores {_measurement(row)}."
 
 
 def _measurement(row: Row) -> str:

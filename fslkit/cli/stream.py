@@ -2,7 +2,7 @@
 
 import argparse
 
-from fslkit.cli import _tables
+from fslkit.cli import tables
 
 ABOUT = "predict a table's rows in order with MOCA, and find where they switch"
 
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STEPS",
         help="the length of a season's cycle, such as 12 for months, or none (default: from the dates)",
     )
-    _tables.add_arguments(parser, time=True)
+    tables.add_arguments(parser, time=True)
 
 
 def run(options: argparse.Namespace) -> int:
     from fslkit.apply.stream import stream_file
 
     settings = {name: getattr(options, name) for name in ("task", "features", "hazard", "time", "season")}
-    stream_file(options.file, options.target, options.out, **settings, **_tables.reading(options))
+    stream_file(options.file, options.target, options.out, **settings, **tables.reading(options))
     return 0

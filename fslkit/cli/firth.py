@@ -2,7 +2,7 @@
 
 import argparse
 
-from fslkit.cli import _tables
+from fslkit.cli import tables
 
 ABOUT = "see whether Firth's penalty helps on a table, and get its coefficients with intervals"
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("COLUMN", "CATEGORY"),
         help="the category that a column's others are compared with (default: the commonest); may be repeated",
     )
-    _tables.add_arguments(parser)
+    tables.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -33,5 +33,5 @@ def run(options: argparse.Namespace) -> int:
 
     model = {"features": options.features, "categories": options.categories, "reference": options.reference}
     model["baselines"] = dict(options.baseline or [])
-    firth_file(options.file, options.target, options.out, **model, **_tables.reading(options))
+    firth_file(options.file, options.target, options.out, **model, **tables.reading(options))
     return 0
