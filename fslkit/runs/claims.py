@@ -100,7 +100,7 @@ def judge(figure: Published | None, measured: Estimate, why_not: str | None = No
     if not why_not and not math.isfinite(measured.mean):
         why_not = "some scores are not finite numbers, so the model has diverged"
     if why_not or figure is None:
-        why_not = why_not or "nothing is published for it, so it is a measurement of our own"
+        why_not = why_not or "nothing is published for it, so it is a plain measurement"
         return NOT_COMPARABLE, f"{why_not[0].upper()}{why_not[1:]}."
 
     low, high = figure.value - figure.margin, figure.value + figure.margin

@@ -73,20 +73,18 @@ class Ledger:
         data = layout.relative(claim.data) or " and ".join(record["data"])
         edited = [*map(history.describe, edits), *about.get("edited", [])]
         edited += ["the weights"] if model and model.digest != model.digest_now() else []
+        is_smoke = record["settings"]["profile"] == "smoke"
+        why_not: str | None
         if edited:
             why_not = f"it is your own result, since you have changed {', '.join(dict.fromkeys(edited))}"
-        elif record["settings"]["profile"] == "smoke":
+        elif is_smoke:
             why_not = "the profile smoke is for tests, and too short for a verdict"
         else:
-            why_not = about.get("continued") or (figure and claims.departure(figure, data, settings))
+            why_not = about.get("continued") or (claims.departure(figure, data, settings) if figure else None)
 
-        fresh = self._scores(
-            claim,
-            claim.name + suffix * (not claims.is_own(suffix)),
-            data,
-            [settings.get(key) for key in _settings_of(figure)],
-        )
-        judged, remark = (fresh, "") if claims.is_own(name) or edited else scores.with_stored(fresh)
+        as_shipped = claim.name if claims.is_own(suffix) else claim.name + suffix
+        fresh = self._scores(claim, as_shipped, data, [settings.get(key) for key in _settings_of(figure)])
+        judged, remark = (fresh, "") if claims.is_own(name) or edited or is_smoke else scores.with_stored(fresh)
         title, unit = claim.title or (figure.title if figure else claim.name), claim.unit or _unit_of(figure)
         measured = judged.estimate(unit)
         verdict, reason = claims.judge(figure, measured, why_not)

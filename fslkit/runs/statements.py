@@ -71,7 +71,7 @@ def _read_in_inner_code(code: CodeType) -> Iterator[str]:
 
 
 def _changed_in_place(node: ast.AST, modules: Collection[str]) -> Iterator[str]:
-    """`a` for each of a.b = c, a[i] += c, a.b.zero_() and init.zeros_(a), and what a loop over such an `a` goes over."""
+    """`a` for each of a.b = c, a[i] += c, a.b.zero_() and init.zeros_(a), and what such a loop variable is from."""
     for part in ast.walk(node):
         if isinstance(part, ast.Attribute | ast.Subscript) and not isinstance(part.ctx, ast.Load):
             yield root(part)
