@@ -123,6 +123,13 @@ def test_stored_scores_count_only_where_everything_matches(kit, change, values, 
     assert "over 20 episodes; the stored scores are not used" in protocol and remark in protocol
 
 
+def test_a_few_tipped_answers_are_rounding_and_a_few_wild_scores_are_not():
+    stored = torch.arange(40.0)[None]
+    some = torch.arange(20) % 3 == 0
+    for change, is_rounding in [(some * 1.0, True), (some * 50.0, False), (1.0, False), (math.nan, False)]:
+        assert scores._differ_only_by_rounding(stored[:, :20] + change, stored) == is_rounding
+
+
 def test_several_seeds_give_the_interval_and_the_row_says_how_many_reach_the_figure(kit):
     session = Session(CELLS, n_steps=20)
     session.run(last=session.find("open_run"))

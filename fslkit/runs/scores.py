@@ -17,8 +17,11 @@ from fslkit import _files
 from fslkit.runs import claims, models, storage
 
 STORED = _files.RESULTS / "scores"
-# Another machine rounds otherwise. That moves a loss a little, and now and then tips one answer of an episode.
-ROUNDING, SHARE_TIPPED = 1e-3, 0.1
+# Another machine, or number of threads, rounds otherwise. That moves every loss a little, and tips an answer or two in
+# some episodes: up to two in five for a classifier near chance.
+ROUNDING = 1e-3  # relative
+MOST_TIPPED = 0.5  # of the episodes
+MOST_MOVED = 0.5  # the root mean square of the changes, in standard deviations of the scores
 
 
 class Scores(NamedTuple):
@@ -72,11 +75,18 @@ def with_stored(fresh: Scores) -> tuple[Scores, str]:
     if n_seeds > len(scores.values) or n_episodes > len(scores.sizes):
         return fresh, ""
 
-    noise = ROUNDING * scores.values.nan_to_num(0, 0, 0).std().item()
-    agree = torch.isclose(fresh.values, scores.values[:n_seeds, :n_episodes], ROUNDING, noise, equal_nan=True)
-    if (~agree).sum() > max(1, SHARE_TIPPED * agree.numel()):
+    if not _differ_only_by_rounding(fresh.values, scores.values):
         return fresh, "the stored scores are not used, since this run's differ from them"
     return scores, f"they are stored, and this run scored {fresh.describe()} afresh and agrees"
+
+
+def _differ_only_by_rounding(fresh: Tensor, stored: Tensor) -> bool:
+    """Whether fresh scores (seed, episode) are the first of the stored ones."""
+    spread = stored.nan_to_num(0, 0, 0).std().item()
+    stored = stored[: len(fresh), : fresh.shape[1]]
+    is_tipped = ~torch.isclose(fresh, stored, ROUNDING, equal_nan=True)
+    moved = torch.where(is_tipped, fresh - stored, 0).square().mean().sqrt()
+    return bool(is_tipped.double().mean() <= MOST_TIPPED and moved <= MOST_MOVED * spread)
 
 
 def _changes(stored: Scores, fresh: Scores) -> list[str]:
