@@ -59,7 +59,9 @@ def test_notebooks_share_their_methods_card_and_ones_own_gets_another(cards, tmp
 
 
 def test_a_stand_in_a_changed_parameter_and_a_failure_reach_the_first_screen(cards, tmp_path):
-    finish(tmp_path, "maml_omniglot", claim("a@quick"), stand_in=True, changed={"first_order": True})
+    summary = {"findings": {"a": "So."}, "headlines": {"a": "the shipped model"}, "media": {}}
+    changes = dict(stand_in=True, changed={"first_order": True}, summary=summary)
+    finish(tmp_path, "maml_omniglot", claim("a"), claim("a@quick"), **changes)
     finish(tmp_path, "stopped", finished=False)
     page = written(tmp_path, {"firth_features": "<boom>"}, waiting=["moca_sinusoid"])
     text = " ".join(section.text for section in page.select("section"))
