@@ -167,6 +167,9 @@ def test_an_edit_to_the_method_or_to_a_loop_would_mark_a_claim(name, monkeypatch
         return edits(self)
 
     monkeypatch.setattr(history.History, "edits", noting)
+    # As if this kernel had run the notebook before, and the reader had then reused every one of its names.
+    names = {name for cell in session.cells for each in statements.of_cell(cell) for name in each.binds}
+    session[kernel.HISTORY].extend([*session.cells, f"{' = '.join(names)} = plan.seed"])
     session.run()
     definitions = [each for cell in session[kernel.HISTORY] for each in statements.of_cell(cell)]
     method = [
