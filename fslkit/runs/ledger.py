@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,9 +83,11 @@ class Ledger:
             why_not = about.get("continued") or (claims.departure(figure, data, settings) if figure else None)
 
         as_shipped = claim.name if claims.is_own(suffix) else claim.name + suffix
-        fresh = self._scores(claim, as_shipped, data, [settings.get(key) for key in _settings_of(figure)])
+        judged_settings = [settings.get(key) for key in figure.settings] if figure else []
+        fresh = self._scores(claim, as_shipped, data, judged_settings)
         judged, remark = (fresh, "") if claims.is_own(name) or edited or is_smoke else scores.with_stored(fresh)
-        title, unit = claim.title or (figure.title if figure else claim.name), claim.unit or _unit_of(figure)
+        title = claim.title or (figure.title if figure else claim.name)
+        unit = claim.unit or (figure.unit if figure else "")
         measured = judged.estimate(unit)
         verdict, reason = claims.judge(figure, measured, why_not)
         seeds = judged.of_each_seed() if len(judged.values) > 1 else []
@@ -159,14 +161,6 @@ class Ledger:
         self._record["claims"] = {entry.row["claim"]: entry.row for entry in self._entries.values()}
         edits = sorted({edit for entry in self._entries.values() for edit in entry.edits})
         self._record["edits"] = _files.digest(repr(edits)) if edits else None
-
-
-def _settings_of(figure: claims.Published | None) -> Iterable[str]:
-    return figure.settings if figure else ()
-
-
-def _unit_of(figure: claims.Published | None) -> str:
-    return figure.unit if figure else ""
 
 
 def _code_only(source: str) -> list[str]:

@@ -54,7 +54,8 @@ class Request(NamedTuple):
 
     def asked(self) -> dict[str, Any]:
         """The values that tell this command from another."""
-        return {name: value for name, value in self.values.items() if name not in WHERE or _continues(name, value)}
+        left_out = WHERE if self.values["resume_from"] is None else ("out", "device")
+        return {name: value for name, value in self.values.items() if name not in left_out}
 
     def command(self) -> str:
         """The shortest command that does this run again."""
@@ -69,7 +70,3 @@ class Request(NamedTuple):
             elif name in self.given and name != "profile":
                 words += ["-p", name, ",".join(map(str, value)) if isinstance(value, list) else str(value)]
         return shlex.join(words)
-
-
-def _continues(name: str, value: Any) -> bool:
-    return name == "resume_from" and value is not None

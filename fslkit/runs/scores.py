@@ -17,7 +17,7 @@ from fslkit import _files
 from fslkit.runs import claims, models, storage
 
 STORED = _files.RESULTS / "scores"
-# Another machine, or number of threads, rounds otherwise. That moves every loss a little, and tips an answer or two in
+# Another machine, or number of threads, rounds differently. That moves every loss a little, and tips an answer in
 # some episodes: up to two in five for a classifier near chance.
 ROUNDING = 1e-3  # relative
 MOST_TIPPED = 0.5  # of the episodes
