@@ -20,7 +20,7 @@ from fslkit import _files
 from fslkit.datasets import mini_imagenet
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
-from fslkit.runs import checkpoints, machine
+from fslkit.runs import checkpoints, machine, storage
 from fslkit.runs.claims import estimate
 
 CROP = 64  # pixels; the authors' is 224
@@ -29,6 +29,8 @@ LR, MOMENTUM, WEIGHT_DECAY = 0.1, 0.9, 5e-4
 SMALLEST_CROP = 0.5  # of an image's side
 TEST_CROP = 224 / 256
 COLOUR_JITTER = 0.3
+N_BASE_IMAGES = 100  # of each class, whose features are written
+SNAPSHOTS = (2, 5, 10, 20, 35)  # epochs
 N_EPISODES, N_WAY, N_QUERY = 1000, 5, 15
 
 
@@ -78,10 +80,19 @@ def first_images(classes, count):
     return Classes(classes.examples[:, :count], classes.names, classes.source)
 
 
-def train(base, validation, n_epochs, device, out):
-    """The network of the epoch that scores best on the validation classes."""
-    torch.manual_seed(0)
-    network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=len(base)).to(device, memory_format=torch.channels_last)
+def snapshot_file(out, n_epochs, seed, epoch):
+    return out / f"resnet10.{n_epochs}.{seed}.after_{epoch}.pt"
+
+
+def untrained(seed, device):
+    torch.manual_seed(seed)
+    network = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=len(mini_imagenet.CLASSES["base"]))
+    return network.to(device, memory_format=torch.channels_last)
+
+
+def train(base, validation, n_epochs, seed, device, out):
+    """The network of the epoch that scores best on the validation classes. `SNAPSHOTS` are saved on the way."""
+    network = untrained(seed, device)
     images = base.examples.flatten(0, 1)
     labels = torch.arange(len(base)).repeat_interleave(base.examples.shape[1])
     n_batches = len(images) // BATCH_SIZE
@@ -89,10 +100,10 @@ def train(base, validation, n_epochs, device, out):
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, LR, total_steps=n_epochs * n_batches, pct_start=0.1, cycle_momentum=False
     )
-    generator, best = torch.Generator().manual_seed(0), {"accuracy": 0.0}
+    generator, best = torch.Generator().manual_seed(seed), {"accuracy": 0.0}
 
     parts = dict(network=network, optimiser=optimiser, schedule=schedule, generator=generator, best=best)
-    for epoch in checkpoints.resumable(out / "resnet10.pt", n_epochs, parts, seconds={}):
+    for epoch in checkpoints.resumable(out / f"resnet10.{n_epochs}.{seed}.pt", n_epochs, parts, seconds={}):
         for rows in torch.randperm(len(images), generator=generator).split(BATCH_SIZE)[:n_batches]:
             inputs = augmented(images[rows].to(device), generator)
             with torch.autocast(device.type, torch.bfloat16, enabled=machine.has_bfloat16(device)):
@@ -107,6 +118,8 @@ def train(base, validation, n_epochs, device, out):
         print(f"\nepoch {epoch + 1}: last loss {loss.item():.2f}, validation accuracy {accuracy:.2f}% at one shot")
         if accuracy > best["accuracy"]:
             best.update(accuracy=accuracy, epoch=epoch + 1, state=copy.deepcopy(network.state_dict()))
+        if epoch + 1 in SNAPSHOTS:
+            storage.save(snapshot_file(out, n_epochs, seed, epoch + 1), {"state": network.state_dict()})
     print(f"Keeping epoch {best['epoch']}.")
     network.load_state_dict(best["state"])
     return network
@@ -119,11 +132,13 @@ def save(path, features):
     np.savez_compressed(path, features=features.flatten(0, 1).numpy(), labels=labels)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def start(description):
+    """The command's options, the images of each split, and the device."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("images", type=Path, help="a copy of mini-ImageNet")
     parser.add_argument("out", type=Path, help="a folder for the checkpoint and the features")
     parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--n-images", type=int, default=mini_imagenet.N_IMAGES, help="of each class, at least 20")
     parser.add_argument("--device", default="auto")
     options = parser.parse_args()
@@ -133,8 +148,13 @@ if __name__ == "__main__":
         for split in mini_imagenet.CLASSES
     }
     machine.keep_freed_memory()
-    network = train(splits["base"], splits["val"], options.epochs, machine.choose_device(options.device), options.out)
-    splits["base"] = first_images(splits["base"], 100)  # enough for their mean
+    return options, splits, machine.choose_device(options.device)
+
+
+if __name__ == "__main__":
+    options, splits, device = start(__doc__)
+    network = train(splits["base"], splits["val"], options.epochs, options.seed, device, options.out)
+    splits["base"] = first_images(splits["base"], N_BASE_IMAGES)
     for way in ("proper", "authors"):
         features = {split: features_of(network, classes, way == "authors") for split, classes in splits.items()}
         for split, rows in features.items():

@@ -38,15 +38,17 @@ def file_of(extraction: str) -> Path:
     return _files.FEATURES / f"mini-imagenet.resnet10.{extraction}.npz"
 
 
+def thinned(features: np.ndarray) -> np.ndarray:
+    """Of features (class, example, feature), the `N_POOL` examples that may be support, and then the queries."""
+    return np.concatenate([features[:, :-N_QUERY:STRIDE], features[:, -N_QUERY:]], axis=1)
+
+
 def packed(splits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The arrays of a file, from the features (class, example, feature) of "base", "val" and "novel".
 
     A split's features are its bytes times `scale` (feature,). Of the base classes, only the mean is kept.
     """
-    kept = {
-        split: np.concatenate([splits[split][:, :-N_QUERY:STRIDE], splits[split][:, -N_QUERY:]], axis=1)
-        for split in _SPLITS
-    }
+    kept = {split: thinned(splits[split]) for split in _SPLITS}
     largest = np.concatenate(list(kept.values())).max((0, 1))  # features follow a ReLU, so the smallest is 0
     scale = np.where(largest > 0, largest, 1) / _N_LEVELS
     levels = {split: np.round(rows / scale).astype(np.uint8) for split, rows in kept.items()}
