@@ -1,10 +1,13 @@
-"""Time one second-order meta-update of the study's network: the kit, learn2learn, and the study's vmap form.
+"""Time the study's two second-order meta-updates and the paper's: the kit, learn2learn, and the study's vmap form.
 
-    python benchmarks/maml.py [--rounds 5] [--threads 1] [--float32]
+    python benchmarks/maml.py [--rounds 5] [--threads 1] [--float32] [--only paper]
 
 Each form lives in a process of its own, so that its peak memory is its own. The forms take turns, one update at a
 time, so that a change in the machine's speed meets them all alike. All get the same episodes and the same allocator
-settings. The last line is JSON; each speedup there is the smaller of the two settings' median ratios.
+settings. The paper's update is always in float32, and is also timed without a compiler, and with no options at all.
+
+The last line is JSON. Its speedups `learn2learn` and `vmap` are the smaller median ratio of the study's two updates,
+and `paper` is that of the paper's update over learn2learn.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import resource
 import statistics
 import sys
 import time
+from collections import defaultdict
 from functools import partial
 from importlib.util import find_spec
 
@@ -27,31 +31,37 @@ from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
 from fslkit.runs import machine, notebooks
 
-SETTINGS = {"5w5s": maml.preset(n_way=5, n_shot=5), "20w1s": maml.preset(n_way=20, n_shot=1)}
+SETTINGS = {
+    "5w5s": maml.preset(n_way=5, n_shot=5),
+    "20w1s": maml.preset(n_way=20, n_shot=1),
+    "paper": maml.preset("paper", n_way=5, n_shot=1),
+}
 
 
-def plain_network(n_way):
-    """The study's network in stock layers."""
-    layers = []
-    for n_in, padding in [(1, 1), (64, 1), (64, 1), (64, 0)]:
-        layers += [nn.Conv2d(n_in, 64, 3, 2, padding), nn.BatchNorm2d(64, track_running_stats=False), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, n_way))
+def plain_network(recipe):
+    """The study's network in stock layers, or the paper's. That one gets no biases or shifts, which spares it work."""
+    is_studys, layers = recipe.network == "study", []
+    for n_in, padding in [(1, 1), (64, 1), (64, 1), (64, 0 if is_studys else 1)]:
+        norm = nn.BatchNorm2d(64, affine=is_studys, track_running_stats=False)
+        layers += [nn.Conv2d(n_in, 64, 3, 2, padding, bias=is_studys), norm, nn.ReLU()]
+    pooling = [] if is_studys else [nn.AvgPool2d(2)]
+    return nn.Sequential(*layers, *pooling, nn.Flatten(), nn.Linear(64, recipe.n_way))
 
 
-def kit(recipe, device, bfloat16):
+def kit(recipe, device, **speed):
     """The kit, with the inner loop that `maml_omniglot` shows."""
     variables = {"torch": torch, "F": F}
     for cell in notebooks.cells(notebooks.find("maml_omniglot")):
         if "method" in cell.tags:
             exec(cell.source, variables)
     model = maml.build_model(recipe).using(variables["query_loss"]).to(device)
-    return model, maml.MetaGradient(model, recipe.inner_steps, bfloat16=bfloat16, compiled=True)
+    return model, maml.MetaGradient(model, recipe.inner_steps, **speed)
 
 
 def learn2learn(recipe, device):
     from learn2learn.algorithms import MAML
 
-    model = MAML(plain_network(recipe.n_way).to(device), lr=recipe.inner_lr)
+    model = MAML(plain_network(recipe).to(device), lr=recipe.inner_lr)
 
     def backward(episodes):
         for episode in episodes.unbind():
@@ -64,7 +74,7 @@ def learn2learn(recipe, device):
 
 
 def plain_vmap(recipe, device):
-    model = plain_network(recipe.n_way).to(device)
+    model = plain_network(recipe).to(device)
 
     def loss(weights, images, labels):
         return F.cross_entropy(functional_call(model, weights, images), labels)
@@ -124,6 +134,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="timed updates of each form, after one to warm up")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--float32", action="store_true", help="keep the kit in float32 on bfloat16 hardware too")
+    parser.add_argument("--only", choices=SETTINGS, help="time just this update")
     options = parser.parse_args()
     device = machine.choose_device()
     bfloat16 = machine.has_bfloat16(device) and not options.float32
@@ -132,15 +143,21 @@ def main():
         print("learn2learn is not installed, so it is left out. `make learn2learn` builds it.")
         del peers["learn2learn"]
 
-    results, ratios = {}, {peer: [] for peer in peers}
-    for setting, recipe in SETTINGS.items():
-        forms = {"kit": partial(kit, bfloat16=bfloat16), **peers}
-        results[setting] = race(forms, recipe, device, options.threads, options.rounds)
+    results, ratios = {}, defaultdict(list)
+    for setting in [options.only] if options.only else SETTINGS:
+        is_paper = setting == "paper"
+        forms = {"kit": partial(kit, compiled=True, bfloat16=bfloat16 and not is_paper), **peers}
+        if is_paper:
+            forms |= {"kit, traced": partial(kit, traced=True), "kit, plain": kit}
+        results[setting] = race(forms, SETTINGS[setting], device, options.threads, options.rounds)
         for name, result in results[setting].items():
             each = [a / b for a, b in zip(result["seconds"], results[setting]["kit"]["seconds"], strict=True)]
-            ratios.get(name, []).append(statistics.median(each))
+            if name == "learn2learn" and is_paper:
+                ratios["paper"].append(statistics.median(each))
+            elif name in peers and not is_paper:
+                ratios[name].append(statistics.median(each))
             print(
-                f"{setting:6} {name:12} {statistics.median(result['seconds']):6.2f} s an update, "
+                f"{setting:6} {name:12} {statistics.median(result['seconds']):6.3f} s an update, "
                 f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f}) times the kit's; "
                 f"peak {result['peak_gb']:.2f} GB; first update, with any compiling, {result['first']:.1f} s",
                 flush=True,

@@ -1,5 +1,6 @@
 import copy
 import gc
+import random
 
 import pytest
 import torch
@@ -7,10 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from fslkit import maml
-from fslkit.datasets.episodes import EpisodeSampler, TaskSetSampler
+from fslkit.datasets.episodes import Episodes, EpisodeSampler, TaskSetSampler
 from fslkit.datasets.images import Classes
-from fslkit.maml import outer
+from fslkit.maml import chunks, outer
 from fslkit.maml.autodiff.convolutions import QuickConvolutions
+from fslkit.maml.autodiff.patches import PatchConvolutions
 from fslkit.maml.networks import Block, Network
 
 
@@ -62,6 +64,16 @@ def test_vmap_gives_the_loops_gradient_and_scores(variant, generator):
     model, batch = small(**VARIANTS[variant]), episodes(generator, n=5)
     torch.testing.assert_close(gradients(model, batch, chunk_size=2), gradients(model, batch, chunk_size=1))
     torch.testing.assert_close(maml.evaluate(model, batch, [0, 2], 5), maml.evaluate(model, batch, [0, 2], 1))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("variant", "bfloat16"), [("plain", False), ("prototypes", False), ("plain", True)])
+def test_a_traced_chunk_gives_the_plain_loops_gradient(variant, bfloat16, generator):
+    dtype, tolerance = (torch.float32, 0.2) if bfloat16 else (torch.float64, 1e-10)
+    model, batch = small(**VARIANTS[variant]).to(dtype), episodes(generator, n=8, dtype=dtype)
+    found = gradients(model, batch, 1, traced=True, bfloat16=bfloat16)
+    expected = gradients(model, batch, 1, chunk_size=1)
+    assert (found - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -171,9 +183,10 @@ def test_bfloat16_keeps_the_gradients_direction(generator):
     assert F.cosine_similarity(rough, exact, 0) > 0.98 and not torch.equal(rough, exact)
 
 
+@pytest.mark.parametrize("context", [QuickConvolutions, PatchConvolutions])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize(("size", "stride", "padding"), [(7, 2, 1), (6, 2, 1), (5, 1, 1), (6, 2, 0), (4, 2, 0)])
-def test_quick_convolutions_have_torchs_first_and_second_derivatives(dtype, size, stride, padding):
+def test_quick_convolutions_have_torchs_first_and_second_derivatives(context, dtype, size, stride, padding):
     # Small whole numbers keep bfloat16 nearly exact.
     inputs = [torch.randint(-1, 2, shape).to(dtype).requires_grad_() for shape in [(2, 3, size, size), (4, 3, 3, 3)]]
 
@@ -182,7 +195,7 @@ def test_quick_convolutions_have_torchs_first_and_second_derivatives(dtype, size
         first = torch.autograd.grad(maps.square().sum(), inputs, create_graph=True)
         return maps, *first, *torch.autograd.grad(sum(part.square().sum() for part in first), inputs)
 
-    with QuickConvolutions():
+    with context():
         found = derivatives()
     assert "Convolution" not in found[0].grad_fn.name()
     for ours, theirs in zip(found, derivatives(), strict=True):
@@ -233,7 +246,7 @@ def test_presets_follow_their_sources():
     five, twenty, paper = maml.preset(), maml.preset(n_way=20, n_shot=1), maml.preset("paper", n_shot=1)
     assert (five.inner_lr, five.inner_steps, five.eval_steps, five.n_episodes, five.n_updates) == (0.4, 1, 3, 32, 3400)
     assert (twenty.inner_lr, twenty.inner_steps, twenty.n_episodes, twenty.n_updates) == (0.1, 5, 16, 6800)
-    assert (paper.inner_lr, paper.n_query, paper.n_updates, paper.rotations) == (2.0, 1, 60_000, True)
+    assert (paper.inner_lr, paper.n_query, paper.n_updates, paper.split) == (2.0, 1, 60_000, "rotated")
     assert maml.preset(n_way=20, inner_lr=0.3).inner_lr == 0.3
 
 
@@ -243,7 +256,57 @@ def test_every_preset_builds_a_model_whose_whole_network_learns(name, anil, gene
     model = maml.build_model(maml.preset(name, n_way=3, anil=anil))
     maml.MetaGradient(model, 1)(episodes(generator, n=1, size=28, dtype=torch.float32))
     assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
-    assert any(name.endswith("scale") for name in model.adapted) != anil
+    assert any(model.network.get_parameter(name).ndim == 4 for name in model.adapted) != anil  # the filters
+
+
+def test_the_papers_norms_learn_only_a_shift_and_only_in_the_outer_loop():
+    model = maml.build_model(maml.preset("paper", learn_rates=True))
+    assert [*model.rates()] == ["0.weight", "1.weight", "2.weight", "3.weight", "6.weight", "6.bias"]
+    assert all(block.shift.requires_grad and not block.scale.requires_grad for block in [*model.network][:4])
+    assert model.network[6].weight.std().item() == pytest.approx(1, abs=0.2)
+
+
+def test_the_papers_test_episodes_turn_each_class_as_a_whole_and_never_repeat_a_character(generator):
+    examples = torch.zeros(5, 2, 1, 2, 2)
+    examples[:, :, 0, 0, 0] = torch.arange(1.0, 6)[:, None]  # one corner holds the character's number
+    batch = maml.sampler(Classes(examples, tuple("abcde"), "corners"), maml.preset("paper", n_shot=1)).sample(
+        200, generator
+    )
+    assert torch.equal(batch.support, batch.query)
+    assert (batch.support.flatten(2).sum(2).sort().values == torch.arange(1, 6)).all()
+    shares = (batch.support > 0).float().mean((0, 1)).flatten()
+    assert shares.tolist() == pytest.approx([0.25] * 4, abs=0.05)
+
+
+@pytest.mark.parametrize(("preset", "n_way", "size"), [("paper", 5, 16), ("study", 5, 1), ("study", 20, 1)])
+def test_a_cpu_batches_only_small_episodes(preset, n_way, size, generator):
+    recipe = maml.preset(preset, n_way=n_way, n_shot=1)
+    classes = Classes(torch.zeros(20, 20, 1, 28, 28), tuple(map(str, range(20))), "blank")
+    batch = maml.sampler(classes, recipe).sample(recipe.n_episodes, generator)
+    assert chunks.fastest_size(maml.build_model(recipe), batch) == size
+    assert chunks.fastest_size(nn.Linear(1000, 1000), batch) == 1  # whose copies would overflow the cache
+
+
+def test_by_default_a_function_that_vmap_cannot_batch_is_looped(generator):
+    def branching(model, weights, episode, n_steps):
+        return query_loss(model, weights, episode, n_steps if episode.support.mean() > 0.5 else 1)
+
+    model, batch = small().using(branching), episodes(generator, n=6)
+    torch.testing.assert_close(gradients(model, batch), gradients(model, batch, chunk_size=1))
+    torch.testing.assert_close(maml.evaluate(model, batch, [2]), maml.evaluate(model, batch, [2], 1))
+    with pytest.raises(ValueError, match="chunk_size=1"):
+        gradients(model, batch, chunk_size=2)
+
+
+def test_by_default_episodes_never_share_noise_from_outside_torch(generator):
+    noise = random.Random(0)
+
+    def noisy(model, weights, episode, n_steps):
+        return query_loss(model, weights, episode._replace(query=episode.query * noise.uniform(0, 1e-3)), n_steps)
+
+    same = Episodes(*(part.expand(4, *part.shape[1:]) for part in episodes(generator, n=1)))
+    losses = maml.MetaGradient(small().using(noisy), 1)(same).query_loss
+    assert len(losses.unique()) == 4
 
 
 def query_loss(model, weights, episode, n_steps):
@@ -402,7 +465,7 @@ def test_outputs_that_are_nan_have_no_accuracy(chunk_size, generator):
 def test_on_a_gpu_the_chunk_shrinks_until_it_fits_the_memory(generator, monkeypatch):
     model, batch = small(), episodes(generator, n=7)
     expected, expected_scores = gradients(model, batch, 1), maml.evaluate(model, batch, [1])
-    chunks, score, tried = outer._chunks, outer._score, []
+    score, tried = outer._score, []
 
     def score_two_at_most(model, weights, chunk, *options):
         tried.append(len(chunk.support))
@@ -410,7 +473,6 @@ def test_on_a_gpu_the_chunk_shrinks_until_it_fits_the_memory(generator, monkeypa
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return score(model, weights, chunk, *options)
 
-    monkeypatch.setattr(outer, "_chunks", lambda episodes, size: chunks(episodes, size or 7))  # a GPU's default
     monkeypatch.setattr(outer, "_score", score_two_at_most)
     meta_gradient = maml.MetaGradient(model, 1, check=False)
     meta_gradient(batch), meta_gradient(batch)

@@ -25,6 +25,14 @@ def with_symmetries(classes: Classes, rotations: bool, mirrors: bool) -> Classes
     return replace(classes, examples=torch.cat(list(views.values())), names=names)
 
 
+def rotated(images: Tensor, turns: Tensor) -> Tensor:
+    """Turn images (..., size, size) by numbers of quarter turns, whose axes are the images' leading ones."""
+    result = images.clone()
+    for n_turns in (1, 2, 3):
+        result[turns == n_turns] = images[turns == n_turns].rot90(n_turns, (-2, -1))
+    return result
+
+
 def as_centred_ink(classes: Classes) -> Classes:
     """From drawings with ink 0 and paper 1, to ink 1 and paper 0, each centred on its ink."""
     return replace(classes, examples=centre_on_ink(1 - classes.examples))

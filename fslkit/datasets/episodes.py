@@ -49,10 +49,18 @@ class EpisodeSampler:
 
     With `within_alphabet`, the classes of an episode share the part of their name before the slash.
     With `warp`, every image drawn is augmented by a small random affine map.
+    With `rotate`, each class of each episode is turned by a random multiple of 90°.
     """
 
     def __init__(
-        self, classes: Classes, n_way: int, n_shot: int, n_query: int, within_alphabet: bool = False, warp: bool = False
+        self,
+        classes: Classes,
+        n_way: int,
+        n_shot: int,
+        n_query: int,
+        within_alphabet: bool = False,
+        warp: bool = False,
+        rotate: bool = False,
     ):
         n_examples = classes.examples.shape[1]
         if n_shot + n_query > n_examples:
@@ -73,7 +81,7 @@ class EpisodeSampler:
 
         self.examples = classes.examples
         self.n_way, self.n_shot, self.n_query = n_way, n_shot, n_query
-        self.warp = warp
+        self.warp, self.rotate = warp, rotate
 
     def sample(self, n_episodes: int, generator: torch.Generator) -> Episodes:
         """A batch of independent episodes."""
@@ -87,14 +95,20 @@ class EpisodeSampler:
         example_keys = torch.rand(n_episodes, self.n_way, n_examples, generator=generator)
         rows = example_keys.topk(self.n_shot + self.n_query).indices  # (episode, n_way, n_shot + n_query)
 
-        support, support_labels = self._gather(classes, rows[..., : self.n_shot], generator)
-        query, query_labels = self._gather(classes, rows[..., self.n_shot :], generator)
+        turns = torch.randint(4, classes.shape, generator=generator) if self.rotate else None
+        support, support_labels = self._gather(classes, rows[..., : self.n_shot], turns, generator)
+        query, query_labels = self._gather(classes, rows[..., self.n_shot :], turns, generator)
         return Episodes(support, support_labels, query, query_labels)
 
-    def _gather(self, classes: Tensor, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def _gather(
+        self, classes: Tensor, rows: Tensor, turns: Tensor | None, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
         """These rows (episode, n_way, row) of these classes (episode, n_way), and their labels within the episode."""
         n_episodes, n_way, n_rows = rows.shape
-        examples = self.examples[classes[..., None], rows].flatten(1, 2)
+        examples = self.examples[classes[..., None], rows]
+        if turns is not None:
+            examples = drawings.rotated(examples, turns)
+        examples = examples.flatten(1, 2)
         if self.warp:
             examples = drawings.warp(examples, generator)
         labels = torch.arange(n_way).repeat_interleave(n_rows).repeat(n_episodes, 1)

@@ -105,14 +105,15 @@ def load_one_shot_runs() -> Episodes:
 
 
 def split_characters(characters: Classes, split: str = "study") -> Splits:
-    """Divide the characters in one of three fixed ways. The glyphs are divided in the same proportions.
+    """Divide the characters in a fixed way. The glyphs are divided in the same proportions.
 
     study      in sorted order, background alphabets first: 1,100 for training, 100 for validation, 423 for testing
     paper      the same counts after one fixed shuffle, so that the three sets share alphabets
+    rotated    the same as paper; a recipe also turns each class of each episode at random
     alphabets  background alphabets for training (827) and validation (137), evaluation alphabets for testing (659)
     """
     n = len(characters)
-    order = sources.fixed_shuffle(characters.names) if split == "paper" else torch.arange(n)
+    order = sources.fixed_shuffle(characters.names) if split in ("paper", "rotated") else torch.arange(n)
     if split == "alphabets":
         train_end, validation_end = _N_TRAIN_BY_ALPHABET, PARTS["images_background"]
     else:

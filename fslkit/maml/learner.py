@@ -4,7 +4,7 @@ Each inner step is θ ← θ - α ∇ L_support(θ), from the meta-learned start
 computed from the old ones, so the query loss can be differentiated through every step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -84,6 +84,12 @@ class MAML(nn.Module):
         """
         self.method = method
         return self
+
+    def leave_to_outer_loop(self, names: Collection[str]) -> None:
+        """Keep the inner loop from adapting these parameters of `network`. Call it before making an optimiser."""
+        is_kept = [name not in names for name in self._weight_names()]
+        self.log_rates = nn.Parameter(self.log_rates.detach()[is_kept], self.log_rates.requires_grad)
+        self.adapted = [name for name in self.adapted if name not in names]
 
     def rates(self) -> Weights:
         """α, the inner learning rate of each adapted tensor, by name."""

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPSILON = 1e-5  # what batch norm adds to a variance
+_ORIGINAL_EPSILON = 1e-3  # TensorFlow's
 
 
 class Block(nn.Module):
@@ -13,7 +14,9 @@ class Block(nn.Module):
     The convolution has no bias, since batch norm would subtract it again.
     """
 
-    def __init__(self, n_in: int, n_out: int, stride: int = 2, padding: int = 1, pool: bool = False):
+    def __init__(
+        self, n_in: int, n_out: int, stride: int = 2, padding: int = 1, pool: bool = False, epsilon: float = EPSILON
+    ):
         super().__init__()
         filters = nn.Conv2d(n_in, n_out, 3).weight.data  # for torch's usual initialisation
         self.weight = nn.Parameter(filters.to(memory_format=torch.channels_last))
@@ -22,6 +25,7 @@ class Block(nn.Module):
         self.stride = stride
         self.padding = padding
         self.pool = pool
+        self.epsilon = epsilon
 
     def forward(self, images: Tensor, n_support: int | None = None) -> Tensor:
         """(image, n_in, h, w) to (image, n_out, h', w'). Statistics come from the first `n_support` images, or all."""
@@ -44,10 +48,10 @@ class Block(nn.Module):
         """Batch norm of (image, channel, h, w): γ · (maps - mean) / √(variance + ε) + β."""
         maps = maps.to(self.scale.dtype)  # statistics in full precision, even after a bfloat16 product
         if n_support is None:
-            return F.batch_norm(maps, None, None, self.scale, self.shift, training=True, eps=EPSILON)
+            return F.batch_norm(maps, None, None, self.scale, self.shift, training=True, eps=self.epsilon)
         mean = maps[:n_support].mean((0, 2, 3), keepdim=True)
         variance = (maps[:n_support] - mean).square().mean((0, 2, 3), keepdim=True)
-        gain = self.scale[:, None, None] * torch.rsqrt(variance + EPSILON)
+        gain = self.scale[:, None, None] * torch.rsqrt(variance + self.epsilon)
         bias = self.shift[:, None, None] - gain * mean
         return torch.addcmul(bias, maps, gain)
 
@@ -66,11 +70,11 @@ class Block(nn.Module):
         with torch.autocast(images.device.type, enabled=False):  # rounding could make a variance negative
             covariance = support_patches.T @ support_patches / len(support_patches)
             variance = (filters @ covariance * filters).sum(1)
-        gain = self.scale * torch.rsqrt(variance + EPSILON)
+        gain = self.scale * torch.rsqrt(variance + self.epsilon)
 
         # A 1 after each patch lets the same product add the shift.
         affine = torch.cat([filters * gain[:, None], self.shift[:, None]], 1)
-        maps = F.pad(patches, (0, 1), value=1.0) @ affine.T
+        maps = F.linear(F.pad(patches, (0, 1), value=1.0), affine)
         return maps.permute(0, 3, 1, 2)
 
 
@@ -92,6 +96,15 @@ def study_body(n_channels: int = 1, size: int = 28) -> tuple[Network, int]:
 def paper_body(n_channels: int = 1, size: int = 28) -> tuple[Network, int]:
     """Four strided blocks, 28→14→7→4→2, and the mean of that last map."""
     blocks = [Block(n_channels, 64), Block(64, 64), Block(64, 64), Block(64, 64)]
+    return Network(*blocks, nn.AvgPool2d(_last_size(blocks, size)), nn.Flatten()), 64
+
+
+def original_body(n_channels: int = 1, size: int = 28) -> tuple[Network, int]:
+    """`paper_body` as the MAML authors' code has it: the filters start as Xavier's, and batch norm learns no scale."""
+    blocks = [Block(n_in, 64, epsilon=_ORIGINAL_EPSILON) for n_in in (n_channels, 64, 64, 64)]
+    for block in blocks:
+        nn.init.xavier_uniform_(block.weight)
+        block.scale.requires_grad_(False)
     return Network(*blocks, nn.AvgPool2d(_last_size(blocks, size)), nn.Flatten()), 64
 
 
@@ -124,4 +137,4 @@ def _last_size(blocks: list[Block], size: int) -> int:
     return side
 
 
-BODIES = {"study": study_body, "paper": paper_body, "pooled": pooled_body}
+BODIES = {"study": study_body, "paper": paper_body, "original": original_body, "pooled": pooled_body}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.func import grad, vmap
 
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
-from fslkit.maml import checks
+from fslkit.maml import checks, chunks
 from fslkit.maml.autodiff import compiling
 from fslkit.maml.autodiff.calls import call_with
 from fslkit.maml.autodiff.convolutions import QuickConvolutions
 from fslkit.maml.autodiff.norms import PlainNorms
+from fslkit.maml.autodiff.patches import PatchConvolutions
 from fslkit.maml.autodiff.randomness import keeping_generators, same_noise
 from fslkit.maml.learner import MAML, Loss, Method, Scores, Weights
 
@@ -23,15 +24,14 @@ _EVALUATION_BATCH = 32  # episodes that `evaluate_fresh` draws at a time
 _CHECKED_STEPS = 2  # the second is the first whose weights differ between episodes
 _CHECKED_EPISODES = 2  # enough for `vmap`
 
-_Result = TypeVar("_Result")
 _evaluated: WeakKeyDictionary[MAML, Method | None] = WeakKeyDictionary()  # what `evaluate` has checked
 
 
 class MetaGradient:
     """Call it on a batch of episodes to set each parameter's `.grad` to the gradient of the summed query loss.
 
-    chunk_size  episodes that `vmap` takes at once; 1 is a plain loop. None loops on a CPU, where that is faster,
-                and on a GPU takes as many as its memory holds
+    chunk_size  episodes that `vmap` takes at once; 1 is a plain loop. None takes the fastest size that works for
+                this model, these episodes and their device
     bfloat16    multiply in bfloat16, while weights, inner updates and gradients stay in float32
     compiled    trace and compile the whole episode on first sight of its shape, which takes about a minute
     check       try the model on its first episode, and raise a ValueError if its meta-gradient would be wrong
@@ -55,7 +55,7 @@ class MetaGradient:
         self.compiled = compiled
         self.check = check
         self.traced = traced or compiled
-        self._fitted: int | None = None  # the chunk size, if the whole batch has overflowed the device's memory
+        self._fitted: int | None = None  # the chunk size, once a larger one has failed
         self._checked: set[tuple] = set()
         self._programs: dict[tuple, tuple[Callable[..., Any], list[Any]]] = {}  # each with the values that it froze
 
@@ -68,19 +68,29 @@ class MetaGradient:
             )
         weights = {name: weight.detach() for name, weight in trained.items()}
         work = partial(self._sum_over_chunks, weights, episodes.n_way)
-        (gradients, scores), self._fitted = _within_memory(work, episodes, self.chunk_size, self._fitted)
+        if self.chunk_size:
+            gradients, scores = work(chunks.split(episodes, self.chunk_size))
+        else:
+            size = self._fitted or chunks.fastest_size(self.model, episodes)
+            (gradients, scores), fitted = chunks.in_largest_that_works(work, episodes, size)
+            if fitted < size:
+                self._fitted = fitted
         checks.refuse_non_finite(gradients, scores.query_loss, weights, episodes)
         for weight, gradient in zip(trained.values(), gradients, strict=True):
             weight.grad = gradient
         return scores
 
-    def _sum_over_chunks(self, weights: Weights, n_way: int, chunks: list[Episodes]) -> tuple[list[Tensor], Scores]:
+    def _sum_over_chunks(self, weights: Weights, n_way: int, parts: list[Episodes]) -> tuple[list[Tensor], Scores]:
         modes = [layer.training for layer in self.model.modules()]
-        form = (self.model.method, *weights, *modes, len(chunks[0].support) > 1)  # what a check or a program holds for
+        is_batched = len(parts[0].support) > 1
+        form = (self.model.method, *weights, *modes, is_batched)  # what a check or a program holds for
         is_new = self.check and form not in self._checked
         if is_new:
-            first = chunks[0].unbind()[0]
-            is_repeatable = checks.check_behaviour(self.model, first, min(self.inner_steps, 1), n_way, self.traced)
+            first, may_loop = parts[0].unbind()[0], is_batched and not self.chunk_size and parts[0].support.is_cpu
+            n_steps = min(self.inner_steps, 1)
+            is_repeatable = checks.check_behaviour(self.model, first, n_steps, n_way, self.traced or may_loop)
+            if may_loop and not is_repeatable:
+                raise RuntimeError("Under vmap, the episodes of a chunk would share the model's noise.")
             if self.traced and not is_repeatable:
                 self._stop_tracing("the model draws noise from outside torch's global generator")
 
@@ -88,14 +98,14 @@ class MetaGradient:
         scores = []
         # torch.func.grad still differentiates; no_grad keeps autograd from recording beside it.
         with checks.explaining_failures(), torch.no_grad():
-            for chunk in chunks:
+            for chunk in parts:
                 gradient_function = self._program(form, weights, chunk, n_way)
                 gradients, chunk_scores = gradient_function(weights, *chunk)
                 torch._foreach_add_(totals, gradients)
                 scores.append(chunk_scores)
 
         if is_new:
-            self._check_derivatives(chunks[0], n_way)
+            self._check_derivatives(parts[0], n_way)
             self._checked.add(form)
         return totals, Scores(*torch.cat(scores, 1)[..., 0])
 
@@ -129,8 +139,8 @@ class MetaGradient:
         key = (form, self.inner_steps, n_way, *(part.shape for part in chunk))
         values = compiling.python_values(self.model)
         if key not in self._programs:
-            looped_on_cpu = len(chunk.support) == 1 and chunk.support.is_cpu
-            context = QuickConvolutions() if looped_on_cpu else nullcontext()
+            on_cpu = QuickConvolutions() if len(chunk.support) == 1 else PatchConvolutions()
+            context = on_cpu if chunk.support.is_cpu else nullcontext()
             with keeping_generators(chunk.support.device):  # so that a resumed run draws what an unbroken one does
                 self._programs[key] = compiling.trace(plain, context, (weights, *chunk), self.compiled), values
         program, frozen = self._programs[key]
@@ -154,16 +164,19 @@ def evaluate(
     """
     n_way = episodes.n_way
 
-    def score(chunks: list[Episodes]) -> list[Tensor]:
+    def score(parts: list[Episodes]) -> list[Tensor]:
         with checks.explaining_failures(), torch.no_grad():
-            return [_score(model, {}, chunk, inner_steps, n_way, loss) for chunk in chunks]
+            return [_score(model, {}, chunk, inner_steps, n_way, loss) for chunk in parts]
 
     with _evaluation_mode(model), same_noise(episodes.support.device):
         if model not in _evaluated or _evaluated[model] is not model.method:
             first = Episodes(*(part[0] for part in episodes))
             checks.check_behaviour(model, first, min(max(inner_steps), 1), n_way)
             _evaluated[model] = model.method
-        scores, _ = _within_memory(score, episodes, chunk_size)
+        if chunk_size:
+            scores = score(chunks.split(episodes, chunk_size))
+        else:
+            scores, _ = chunks.in_largest_that_works(score, episodes, chunks.fastest_size(model, episodes))
     return Scores(*torch.cat(scores, 1))
 
 
@@ -208,28 +221,3 @@ def _evaluation_mode(model: MAML) -> Iterator[None]:
     finally:
         for layer, training in modes.items():
             layer.training = training
-
-
-def _within_memory(
-    work: Callable[[list[Episodes]], _Result], episodes: Episodes, chosen: int | None, fitted: int | None = None
-) -> tuple[_Result, int | None]:
-    """`work` on the batch in chunks. Unless the user has `chosen` their size, it is halved until the device holds one.
-
-    Also returns the size that `fitted`, for the next call to start from.
-    """
-    while True:
-        chunks = _chunks(episodes, chosen or fitted)
-        size = len(chunks[0].support)
-        try:
-            return work(chunks), fitted
-        except RuntimeError as error:  # CUDA raises a subclass of its own, and MPS does not
-            if chosen or size == 1 or "out of memory" not in str(error):
-                raise
-        fitted = (size + 1) // 2
-
-
-def _chunks(episodes: Episodes, size: int | None) -> list[Episodes]:
-    """Split a batch. With no size, a CPU takes one episode at a time, and any other device takes them all."""
-    size = size or (1 if episodes.support.is_cpu else len(episodes.support))
-    fields = (field.split(size) for field in episodes)
-    return [Episodes(*chunk) for chunk in zip(*fields, strict=True)]

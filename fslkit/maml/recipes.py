@@ -116,8 +116,9 @@ def preset(name: str = "study", **changes: Any) -> Recipe:
         if recipe.n_way >= 20:
             recipe = replace(recipe, inner_lr=0.1, inner_steps=5, eval_steps=5, n_episodes=16, epoch_length=68)
         if name == "paper":  # its inner loss is n_way times the mean, which a rate of 2.0 on the mean equals
-            recipe = replace(recipe, split="paper", invert=True, rotations=True, network="paper", inner_lr=2.0)
-            recipe = replace(recipe, n_query=max(1, min(recipe.n_shot, n_spare)), epoch_length=600)
+            recipe = replace(recipe, split="rotated", invert=True, network="original", inner_lr=2.0)
+            recipe = replace(recipe, n_query=max(1, min(recipe.n_shot, n_spare)))
+            recipe = replace(recipe, n_epochs=60, epoch_length=1000, n_validation=640)
     else:
         recipe = {"best": _BEST, "alphabets": _ALPHABETS}[name]
     return replace(recipe, **changes)
@@ -187,8 +188,9 @@ def build_model(recipe: Recipe, body: tuple[nn.Module, int] | None = None, metho
     backbone, n_features = body or networks.BODIES[recipe.network](n_channels, size)
     layers = _layers(backbone)
     n_shared = len(layers) if recipe.anil else recipe.n_shared
+    is_original = recipe.network == "original" and body is None
     if not recipe.prototypes:  # ProtoMAML makes its head from each support set
-        layers.append(nn.Linear(n_features, recipe.n_way))
+        layers.append(_original_head(n_features, recipe.n_way) if is_original else nn.Linear(n_features, recipe.n_way))
     if n_shared >= len(layers) and not recipe.anil:
         raise ValueError(
             f"n_shared={n_shared} leaves none of your backbone to adapt. Set n_shared=0, or give the backbone as an "
@@ -199,7 +201,7 @@ def build_model(recipe: Recipe, body: tuple[nn.Module, int] | None = None, metho
     if issubclass(method, ProtoMAML) != recipe.prototypes:
         base = "ProtoMAML" if recipe.prototypes else "MAML"
         raise ValueError(f"With prototypes={recipe.prototypes}, {method.__name__} must subclass maml.{base} directly.")
-    return method(
+    model = method(
         networks.Network(*layers[n_shared:]),
         recipe.inner_lr,
         shared=networks.Network(*layers[:n_shared]) if n_shared else None,
@@ -207,6 +209,17 @@ def build_model(recipe: Recipe, body: tuple[nn.Module, int] | None = None, metho
         learn_rates=recipe.learn_rates,
         inductive=recipe.inductive,
     )
+    if is_original:
+        model.leave_to_outer_loop([name for name in model.adapted if name.endswith(".shift")])
+    return model
+
+
+def _original_head(n_features: int, n_way: int) -> nn.Linear:
+    """The MAML authors start their last layer from unit Gaussians, and with no bias."""
+    head = nn.Linear(n_features, n_way)
+    nn.init.normal_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
 
 
 def _layers(backbone: nn.Module) -> list[nn.Module]:
@@ -284,8 +297,9 @@ def in_form(images: Tensor, recipe: Recipe) -> Tensor:
 
 
 def sampler(classes: Classes, recipe: Recipe, training: bool = False) -> EpisodeSampler:
-    """The recipe's episodes of one split. Only training episodes are rotated, mirrored or warped."""
+    """The recipe's episodes of one split. Only the split "rotated" augments any but the training episodes."""
     if training:
         classes = drawings.with_symmetries(classes, recipe.rotations, recipe.mirrors)
     sizes = recipe.n_way, recipe.n_shot, recipe.n_query
-    return EpisodeSampler(classes, *sizes, within_alphabet=recipe.within_alphabet, warp=training and recipe.warp)
+    warp, rotate = training and recipe.warp, recipe.split == "rotated"
+    return EpisodeSampler(classes, *sizes, within_alphabet=recipe.within_alphabet, warp=warp, rotate=rotate)

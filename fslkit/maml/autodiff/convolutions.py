@@ -15,19 +15,30 @@ from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 
+def is_plain_convolution(func: Callable, args: Sequence, options: dict[str, Any]) -> bool:
+    """Whether this call is `conv2d(images, filters, stride=s, padding=p)`, with square filters and whole s and p."""
+    if func is not F.conv2d or len(args) != 2 or options.keys() != {"stride", "padding"}:
+        return False
+    is_square = args[1].shape[-2] == args[1].shape[-1]
+    return args[0].ndim == 4 and is_square and all(isinstance(value, int) for value in options.values())
+
+
+def in_precision(*factors: Tensor) -> list[Tensor]:
+    """The factors of a product, in the type that autocast would give them."""
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else factors[0].dtype
+    return [factor.to(dtype) for factor in factors]
+
+
 class QuickConvolutions(TorchFunctionMode):
-    """Inside this context, calls of the form `conv2d(images, filters, stride=s, padding=p)` take this module's path."""
+    """Inside this context, plain convolutions take this module's path."""
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
-        if func is not F.conv2d or len(args) != 2 or options.keys() != {"stride", "padding"}:
+        if not is_plain_convolution(func, args, options):
             return func(*args, **options)
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else args[0].dtype
-        images, filters = (part.to(dtype) for part in args)
+        images, filters = in_precision(*args)
         stride, padding = options["stride"], options["padding"]
         size = filters.shape[-1]
-        if not (isinstance(stride, int) and isinstance(padding, int) and filters.shape[-2] == size):
-            return func(*args, **options)
         if padding == 0 and max(images.shape[-2:]) < size + stride:  # one output position: a plain product
             patches = images[..., :size, :size].movedim(1, 3).flatten(1)
             maps = patches @ filters.movedim(1, 3).flatten(1).T
