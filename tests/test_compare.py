@@ -1,4 +1,6 @@
+import itertools
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -170,12 +172,72 @@ def test_users_text_stays_text(monkeypatch):
     page = BeautifulSoup(
         mistune.create_markdown(escape=False, plugins=["table"])(Path("table.md").read_text()), "html.parser"
     )
-    assert page.select("tbody tr")[1].select("td")[1].text == "note=" + text.replace("\n", " ")
+    assert page.select("tbody tr")[1].select("td")[0].text == "note=" + text.replace("\n", " ")
     monkeypatch.setattr(compare, "_plot", PLOT)  # mathtext would refuse \x
     compare.compare_runs(runs, "table.tex")
     escaped = r"note==a\textbar{}b {*}c{*} \textless{}i\textgreater{}\$\textbackslash{}x\$ 5\% \& {[}d](e) \_f\_ &"
-    assert escaped in Path("table.tex").read_text() and r"Mean (95\% interval)" in Path("table.tex").read_text()
+    assert escaped in Path("table.tex").read_text()
     assert Path("table.png").read_bytes().startswith(b"\x89PNG") and Path("table.pdf").read_bytes().startswith(b"%PDF")
+
+
+def write_benchmark():
+    """Two methods, two seeds, two data sets and two numbers of shots. Mine wins on CIFAR-FS only, and lacks a cell."""
+    for folder, source, gains in [("maml", "toy.ipynb", (0, 0)), ("mine", "proto.ipynb", (-2, 3))]:
+        for data, split, gain in zip(["Omniglot", "CIFAR-FS"], ["study", "own"], gains, strict=True):
+            for n_shot, seed in itertools.product([1, 5], [0, 1]):
+                if (folder, data, n_shot) != ("mine", "CIFAR-FS", 5):
+                    record = {"source": source, "data": {data: "1"}}
+                    settings = dict(n_way=5, n_shot=n_shot, split=split, dataset=data, test_steps=len(source))
+                    values, name = EPISODES + gain + n_shot + seed / 10, f"maml.study.5w{n_shot}s@quick"
+                    root = f"{folder}/dataset={data}_{n_shot}_{seed}"
+                    write_run(root, values, seed, name=name, record=record, **settings)
+
+
+def test_a_papers_table_has_methods_as_rows_and_tasks_as_columns():
+    write_benchmark()
+    table = compare.compare_runs(["MAML=maml", "Proto & Net, k=1=mine"], "table.tex")
+    lines = [line for line in Path("table.tex").read_text().splitlines() if "&" in line and line[0] != "%"]
+    assert lines == [
+        r" & \multicolumn{2}{c}{CIFAR-FS} & \multicolumn{2}{c}{Omniglot} \\",
+        r" & 5-way 1-shot (\%) & 5-way 5-shot (\%) & 5-way 1-shot (\%) & 5-way 5-shot (\%) \\",
+        r"MAML & $76.05 \pm 0.64$ & $80.05 \pm 0.64$ & $\mathbf{76.05} \pm 0.64$ & $\mathbf{80.05} \pm 0.64$ \\",
+        r"Proto \& Net, k=1 & $\mathbf{79.05} \pm 0.64$ & -- & $74.05 \pm 0.64$ & $78.05 \pm 0.64$ \\",
+    ]
+    differences = table.set_index("setting").difference.dropna().round(6).to_dict()
+    assert differences == {  # each from the baseline on its own task
+        "Proto & Net, k=1, CIFAR-FS, 5-way 1-shot": 3,
+        "Proto & Net, k=1, Omniglot, 5-way 1-shot": -2,
+        "Proto & Net, k=1, Omniglot, 5-way 5-shot": -2,
+    }
+
+
+def test_without_names_a_row_holds_nothing_that_follows_from_its_task():
+    write_benchmark()
+    compare.compare_runs(["maml", "mine"], "t.md")
+    rows = Path("t.md").read_text().split("\n\n")[0].splitlines()[2:]
+    assert [row.split("|")[1].strip() for row in rows] == [r"toy.ipynb, test\_steps=9", r"proto.ipynb, test\_steps=11"]
+    assert len(compared("maml/dataset=Omniglot_1_0", "Mine=mine/dataset=Omniglot_1_0")) == 2  # folders with an =
+
+
+def test_one_name_never_averages_over_two_settings():
+    runs = (
+        f"A={write_run('a')}",
+        f"A={write_run('b', lr=0.2)}",
+        f"A={write_run('c', seed=1)}",
+        f"B={write_run('d', lr=3)}",
+    )
+    assert compared(*runs)[["setting", "seeds"]].values.tolist() == [["A, lr=0.1", 2], ["A, lr=0.2", 1], ["B", 1]]
+
+
+@pytest.mark.parametrize(("unit", "best"), [("%", "76.00"), ("squared error", "75.00"), ("furlongs", None)])
+def test_the_best_follows_the_unit(unit, best):
+    for root, gain in [("a", 0), ("b", 1)]:
+        folder = Path(write_run(root, EPISODES + gain, lr=gain), "toy")
+        record = layout.read_record(folder)
+        record["claims"][NAME]["unit"] = unit
+        layout.write_record(folder, record)
+    compare.compare_runs(["a", "b"], "t.md")
+    assert re.findall(r"\*\*(.*?)\*\*", Path("t.md").read_text()) == [best] * bool(best)
 
 
 def test_runs_of_the_release_are_compared():

@@ -1,6 +1,7 @@
 """A researcher's own backbone, inner update and photographs, in a copy of a MAML notebook."""
 
 import re
+from functools import partial
 
 import nbformat
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 from fslkit import maml
 from fslkit.apply import compare
 from fslkit.apply.predict import predict_images
-from fslkit.datasets import photos
+from fslkit.datasets import cifar_fs, photos
 from fslkit.runs import notebooks, storage
 
 STOCK = "return maml.build_model(recipe).using(query_loss)"
@@ -125,6 +126,20 @@ def test_photographs_train_in_colour_at_the_chosen_size(tmp_path):
     assert table.label.tolist() == ["f"] * 4
 
 
+def test_cifar_fs_is_a_dataset_by_name_and_keeps_its_division(monkeypatch):
+    monkeypatch.setattr(cifar_fs, "load_cifar_fs", partial(cifar_fs.load_cifar_fs, n_images=4))
+    session = Session("maml_omniglot", **SMALL, dataset="cifar-fs", size=28).run()
+    assert session["images"].source == "CIFAR-FS" and session["splits"].test.examples.shape[2:] == (3, 28, 28)
+    for split, part in zip(session["splits"], ("base", "val", "novel"), strict=True):
+        assert [name.partition("/")[2] for name in split.names] == cifar_fs.CLASSES[part]
+
+
+def test_mini_imagenet_by_name_says_where_to_put_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("FSLKIT_DATA", str(tmp_path))
+    with pytest.raises(ValueError, match="DIR/mini-imagenet"):
+        Session("maml_omniglot", **SMALL, dataset="mini-imagenet").run()
+
+
 def test_photographs_are_read_in_colour_by_default_and_the_queries_fit_the_smallest_class(tmp_path):
     noise = np.random.default_rng(0)
     for name in (f"photos/{letter}/{number}.png" for letter in "abcdef" for number in range(3)):
@@ -158,9 +173,11 @@ def test_a_folder_that_would_mislead_or_not_fit_is_refused(names, size, message,
     ("values", "message"),
     [
         (dict(colour=True, dataset="omniglot"), "needs your own images"),
+        (dict(dataset="cifar-fs", colour=False), "holds photographs"),
+        (dict(dataset="mini-imagenet", size=200), "Lower `size`"),
         (dict(size=64, colour=False), "set colour=True"),
         (dict(colour=True, centre=True), "are for drawings"),
-        (dict(split="paper"), "not allowed with a folder"),
+        (dict(split="paper"), "not allowed with other images"),
         (dict(colour=True, size=8), "size=8 is too small"),
     ],
 )

@@ -20,7 +20,7 @@ _TRUETYPE = 42  # many publishers refuse matplotlib's usual Type 3 fonts
 def compare_runs(runs: Sequence[Path | str], out: Path | str) -> pd.DataFrame:
     """Set runs side by side. Writes the table and a plot beside it, and returns the table as a .csv holds it.
 
-    runs  folders of runs, of single notebooks within them, or of sweeps; the first setting is the baseline
+    runs  folders of runs, of single notebooks within them, or of sweeps, each perhaps as "NAME=FOLDER"
     out   a file whose name ends in .csv, .md or .tex
     """
     path = Path(out).expanduser().resolve()

@@ -106,7 +106,10 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = command("compare", _compare, "set runs side by side, with paired differences from the first")
     compare.add_argument(
-        "runs", nargs="+", metavar="RUN", help="the folder of a run, of one notebook in it, or a sweep"
+        "runs",
+        nargs="+",
+        metavar="[NAME=]RUN",
+        help="the folder of a run, of one notebook in it, or a sweep; NAME labels its row",
     )
     compare.add_argument("--out", required=True, metavar="FILE", help=".csv, .md or .tex; a plot is saved beside it")
 

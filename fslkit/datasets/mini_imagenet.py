@@ -28,14 +28,14 @@ SIZE = 84  # pixels
 _ID_LENGTH = len("n01532829")
 
 
-def load_mini_imagenet(folder: Path | str, split: str, n_images: int = N_IMAGES) -> Classes:
-    """The first images of each class of "base", "val" or "novel", as uint8 (class, n_images, 3, 84, 84).
+def load_mini_imagenet(folder: Path | str, split: str, n_images: int = N_IMAGES, size: int = SIZE) -> Classes:
+    """The first images of each class of "base", "val" or "novel", as uint8 (class, n_images, 3, size, size).
 
     Anywhere below `folder` is a folder for each WordNet id, or one folder of images whose names begin with theirs, as
     in the usual CSV lists. How the copy divides its files into train/ and val/ does not matter.
     """
     files = _files_by_class(Path(folder))
-    examples = torch.empty(len(CLASSES[split]), n_images, 3, SIZE, SIZE, dtype=torch.uint8)
+    examples = torch.empty(len(CLASSES[split]), n_images, 3, size, size, dtype=torch.uint8)
     for name in CLASSES[split]:
         if len(files[name]) < n_images:
             raise ValueError(f"{folder} holds {len(files[name])} images of {name}, and {n_images} are needed.")
@@ -45,7 +45,7 @@ def load_mini_imagenet(folder: Path | str, split: str, n_images: int = N_IMAGES)
                 "Give a folder with one copy of it."
             )
     for row, name in enumerate(CLASSES[split]):
-        examples[row] = torch.stack([user_images.read_photo(path, SIZE) for path in files[name][:n_images]])
+        examples[row] = torch.stack([user_images.read_photo(path, size) for path in files[name][:n_images]])
     return Classes(examples, tuple(CLASSES[split]), "mini-ImageNet")
 
 

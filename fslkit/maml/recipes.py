@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fslkit.datasets import drawings
+from fslkit.datasets import drawings, photos
 from fslkit.datasets.episodes import Episodes, EpisodeSampler
 from fslkit.datasets.images import Classes
 from fslkit.datasets.omniglot import N_DRAWINGS, Splits, split_characters, split_own
@@ -127,16 +127,18 @@ def preset(name: str = "study", **changes: Any) -> Recipe:
 def from_settings(settings: Mapping[str, Any], n_examples: int | None = None) -> Recipe:
     """The recipe for the parameters of `maml_omniglot`. The `preset` fills in each that is None.
 
-    For a user's own images, `n_examples` is the size of their smallest class.
+    For any images but Omniglot's and the glyphs, `n_examples` is the size of their smallest class.
     """
     changes = {field.name: settings[field.name] for field in fields(Recipe) if settings[field.name] is not None}
     if n_examples is not None:
         if settings["split"] not in (None, "own") or settings["within_alphabet"]:
-            raise ValueError("`split` and `within_alphabet` are for Omniglot, and not allowed with a folder.")
+            raise ValueError("`split` and `within_alphabet` are for Omniglot, and not allowed with other images.")
         changes |= dict(split="own", within_alphabet=False)
     elif settings["colour"]:
         raise ValueError("`colour` needs your own images. Set `dataset` to a folder with a folder for each class.")
 
+    if settings["dataset"] in photos.BENCHMARKS and not settings["colour"]:
+        raise ValueError(f"colour=False is not allowed with {settings['dataset']}, which holds photographs.")
     if settings["colour"]:
         if settings["invert"] or settings["centre"]:
             raise ValueError("`invert` and `centre` are for drawings, and not allowed with `colour`.")

@@ -21,7 +21,7 @@ EDITED = "@edited"  # ends the name of a claim that the reader's code scored, un
 OWN_SUFFIXES = ("@smoke", "@quick", "@saved", "@full", EDITED)
 
 # The units that the kit's own claims use.
-PERCENT, POINTS, SQUARED_ERROR = "%", "points", "squared error"
+PERCENT, POINTS, SQUARED_ERROR, NATS = "%", "points", "squared error", "nats a point"
 _POSSIBLE = {PERCENT: (0.0, 100.0), SQUARED_ERROR: (0.0, math.inf)}
 
 

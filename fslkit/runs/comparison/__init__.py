@@ -1,4 +1,4 @@
-"""Runs side by side: each group's mean over its seeds, and its paired difference from the first group."""
+"""Runs side by side: each group's mean over its seeds, and its paired difference from its task's first group."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import pandas as pd
 from fslkit.runs.claims import Estimate, estimate
 from fslkit.runs.comparison import line_up
 from fslkit.runs.comparison.finished_runs import FinishedRun
-from fslkit.runs.comparison.groups import BASELINE, Group, by_setting
+from fslkit.runs.comparison.groups import BASELINE, Group, by_setting, method_of
 
 NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan)
 NUMBERS = ["measured", "low", "high"]
@@ -19,10 +19,11 @@ NOT_PAIRED = "not paired"
 
 
 class Comparison(NamedTuple):
-    """Each of the first three has a row for each claim of each group."""
+    """Each of the first four has a row for each claim of each group."""
 
     table: pd.DataFrame
     parameters: pd.DataFrame  # a column for each one that differs
+    places: pd.DataFrame  # where it goes in a paper's table: its `method`, `data`, `form` and `measure`
     scores: list[list[float]]  # of each seed
     notes: list[str]
 
@@ -31,7 +32,7 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
     """Each notebook's runs are compared among themselves."""
     if len(runs) < 2:
         raise ValueError("A comparison needs two runs or more, or a sweep.")
-    rows, parameters, scores, notes = [], [], [], []
+    rows, parameters, places, scores, notes = [], [], [], [], []
     for notebook in dict.fromkeys(run.record["notebook"] for run in runs):
         groups = by_setting([run for run in runs if run.record["notebook"] == notebook])
         claims = line_up.line_up(_claims(groups))
@@ -42,15 +43,20 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
         for _, line in claims.groupby("line", sort=False):
             scored = line[line.measured.notna()]
             for number in line.group.unique():
-                own = scored[scored.group == number]
-                difference = _difference(own, scored[scored.group == 0]) if number else {"paired": BASELINE}
-                rows.append(_about(line) | {"setting": groups[number].label} | _mean(own) | difference)
-                parameters.append(groups[number].parameters)
+                group, own = groups[number], scored[scored.group == number]
+                first = [each.task for each in groups].index(group.task)
+                baseline = scored[scored.group == first]
+                difference = {"paired": BASELINE} if number == first else _difference(own, baseline)
+                rows.append(_about(line) | {"setting": group.label} | _mean(own) | difference)
+                parameters.append(group.parameters)
+                measure = _agreed(line[line.group == number], "measure") or rows[-1]["title"]
+                places.append((method_of(group, groups), *group.task, measure))
                 scores.append(own.measured.tolist())
     if not rows:
         raise ValueError(f"These runs have nothing in common: {_what_each_claims(runs)}.")
     columns = ["claim", "title", "unit", "setting", "seeds", *Estimate._fields, "interval", *DIFFERENCE, "paired"]
-    return Comparison(pd.DataFrame(rows, columns=columns), pd.DataFrame(parameters), scores, notes)
+    placed = pd.DataFrame(places, columns=["method", "data", "form", "measure"])
+    return Comparison(pd.DataFrame(rows, columns=columns), pd.DataFrame(parameters), placed, scores, notes)
 
 
 def over_seeds(claims: pd.DataFrame) -> Estimate:

@@ -1,5 +1,6 @@
 """Find and read the finished runs in the folders that a user names."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,7 @@ class FinishedRun:
 
     folder: Path
     record: dict[str, Any]
+    name: str = ""  # what the user calls its method
 
     def __str__(self) -> str:
         return _files.short(self.folder)
@@ -73,13 +75,16 @@ class FinishedRun:
 
 
 def find(paths: Sequence[Path | str]) -> list[FinishedRun]:
-    """Every notebook's run in these folders, in the order given. An unfinished or repeated one is refused."""
+    """Every notebook's run in these folders, in the order given. An unfinished or repeated one is refused.
+
+    NAME=FOLDER gives a folder's runs a name.
+    """
     runs: dict[Path, FinishedRun] = {}
-    for path in paths:
-        for folder in _notebook_folders(Path(path).expanduser().resolve()):
+    for name, path in map(_named, paths):
+        for folder in _notebook_folders(path.resolve()):
             if folder in runs:
                 raise ValueError(f"The run in {_files.short(folder)} is given twice. Name each run once.")
-            runs[folder] = _read(folder)
+            runs[folder] = _read(folder, name)
     return list(runs.values())
 
 
@@ -88,6 +93,14 @@ def belongs_to_a_run(file: Path) -> bool:
     if any((folder / "run.json").exists() for folder in file.parents[:2]):  # figures/ is one level down
         return True
     return file.name.lower() in SUMMARIES and bool(_below(file.parent))
+
+
+def _named(given: Path | str) -> tuple[str, Path]:
+    """The name, if there is one, and the folder. Either may hold an equals sign, as a sweep's folders do."""
+    pieces = str(given).split("=")
+    readings = [("=".join(pieces[:n]).strip(), Path("=".join(pieces[n:])).expanduser()) for n in range(len(pieces))]
+    existing = (reading for reading in readings if os.path.isdir(reading[1]) and pieces[-1])
+    return next(existing, readings[0])
 
 
 def _notebook_folders(path: Path) -> list[Path]:
@@ -115,7 +128,7 @@ def _order_of_the_grid(sweep: Path) -> dict[str, int]:
     return {name: place for place, name in enumerate(names)}
 
 
-def _read(folder: Path) -> FinishedRun:
+def _read(folder: Path, name: str) -> FinishedRun:
     record = layout.read_record(folder)
     if record is not None and not record.keys() >= RECORD_KEYS:
         raise ValueError(f"{folder / 'run.json'} is damaged, or was not written by fslkit.")
@@ -123,4 +136,4 @@ def _read(folder: Path) -> FinishedRun:
         raise ValueError(
             f"The run in {_files.short(folder)} has not finished. Run its command again, or name only finished runs."
         )
-    return FinishedRun(folder, record)
+    return FinishedRun(folder, record, name)

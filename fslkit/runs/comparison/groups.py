@@ -8,6 +8,7 @@ from fslkit.runs.comparison.finished_runs import FinishedRun
 
 LONGEST_LABEL = 3  # parameters
 ABSENT, BASELINE = "n/a", "baseline"
+NAMED = "named"  # stands among the parameters for the name that the user gave a run
 
 
 class Group(NamedTuple):
@@ -17,6 +18,14 @@ class Group(NamedTuple):
     description: str  # the label, unless that had to be cut short
     parameters: dict[str, str]  # those that differ between groups
     runs: list[FinishedRun]
+
+    @property
+    def task(self) -> tuple[str, str]:
+        """Its data, and its form of episode such as "5-way 1-shot", if it has just one."""
+        record = self.runs[0].record
+        sizes = {word: record["settings"].get(f"n_{word}") for word in ("way", "shot")}
+        form = " ".join(f"{size}-{word}" for word, size in sizes.items() if isinstance(size, int))
+        return " and ".join(record["data"]), form
 
 
 def by_setting(runs: Sequence[FinishedRun]) -> list[Group]:
@@ -32,15 +41,36 @@ def by_setting(runs: Sequence[FinishedRun]) -> list[Group]:
         )
 
     distinct = list({_label(each): each for each in settings}.values())
-    return [
-        Group(
-            label,
-            description,
-            parameters,
-            [run for run, each in zip(runs, settings, strict=True) if each == parameters],
-        )
-        for parameters, (label, description) in zip(distinct, _labels(distinct), strict=True)
-    ]
+    groups = []
+    for parameters, (label, description) in zip(distinct, _labels(distinct), strict=True):
+        its_runs = [run for run, each in zip(runs, settings, strict=True) if each == parameters]
+        groups.append(Group(label, description, parameters, its_runs))
+    return [_under_its_name(group, groups) if group.runs[0].name else group for group in groups]
+
+
+def _under_its_name(group: Group, groups: Sequence[Group]) -> Group:
+    """The group, labelled by the user's name for it, and by its task if there are several."""
+    task = group.task if len({each.task for each in groups}) > 1 else ()
+    label = ", ".join(filter(None, [method_of(group, groups), *task]))
+    return group._replace(label=label, description=label)
+
+
+def method_of(group: Group, groups: Sequence[Group]) -> str:
+    """A group's row in a table whose columns are tasks: its given name, and the parameters that vary within a task."""
+    name = group.runs[0].name
+    namesakes = [each for each in groups if each.runs[0].name == name]
+    varying: set[str] = set()
+    for task in {each.task for each in namesakes}:
+        varying |= _differing([each.parameters for each in namesakes if each.task == task])[0].keys()
+    if not varying:
+        return name or group.parameters.get("notebook", _file_name(group.runs[0]))
+
+    def method(of: Group) -> dict[str, str]:
+        return {parameter: value for parameter, value in of.parameters.items() if parameter in varying}
+
+    methods = list({_label(method(each)): method(each) for each in namesakes}.values())
+    label, _ = _labels(methods)[methods.index(method(group))]
+    return f"{name}, {label}" if name else label
 
 
 def _setting(run: FinishedRun, runs: Sequence[FinishedRun]) -> dict[str, str]:
@@ -48,7 +78,7 @@ def _setting(run: FinishedRun, runs: Sequence[FinishedRun]) -> dict[str, str]:
     parameters = {name: _text(value) for name, value in run.record["settings"].items() if name != "seed"}
     data = " and ".join(run.record["data"])
     parameters["continued"] = str(bool(run.record.get("from")))
-    return {"notebook": _notebook(run, runs), **parameters, "data": parameters.get("data", data)}
+    return {NAMED: run.name, "notebook": _notebook(run, runs), **parameters, "data": parameters.get("data", data)}
 
 
 def _text(value: Any) -> str:
@@ -104,5 +134,6 @@ def _labels(settings: Sequence[dict[str, str]]) -> list[tuple[str, str]]:
 
 
 def _label(parameters: dict[str, str]) -> str:
-    """A notebook's file speaks for itself."""
-    return ", ".join(value if name == "notebook" else f"{name}={value}" for name, value in parameters.items()) or "all"
+    """A given name and a notebook's file speak for themselves."""
+    parts = (value if name in (NAMED, "notebook") else f"{name}={value}" for name, value in parameters.items())
+    return ", ".join(filter(None, parts)) or "all"

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import pandas as pd
 
 from fslkit.runs import claims
-from fslkit.runs.comparison import NOT_PAIRED, OWN_INTERVAL, Comparison
+from fslkit.runs.comparison import DIFFERENCE, NOT_PAIRED, OWN_INTERVAL, Comparison, paper_table
 
-MEAN, DIFFERENCE = "Mean (95% interval)", "Difference (95% interval)"
 LARGE = 10  # from this size on, a mean of unknown unit gets the two decimals of a percentage
 MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|$&~#]")
 # pandas' own escaping leaves out the last six, which LaTeX would misprint or refuse.
@@ -20,20 +19,27 @@ LATEX_ESCAPES = str.maketrans(
 
 
 def plain(comparison: Comparison) -> str:
-    table = _readable(comparison.table, _one_line).to_markdown(index=False, tablefmt="simple", disable_numparse=True)
-    return "\n".join([table, "", *map(_one_line, _notes(comparison))])
+    tables = _tables(comparison, _one_line, bold="*{}*", style="simple")
+    return "\n\n".join([*tables, "\n".join(map(_one_line, _notes(comparison)))])
 
 
 def markdown(comparison: Comparison) -> str:
-    table = _readable(comparison.table, _for_markdown).to_markdown(index=False, disable_numparse=True)
-    return "\n\n".join([table, *map(_for_markdown, _notes(comparison))]) + "\n"
+    tables = _tables(comparison, _for_markdown, bold="**{}**", style="pipe")
+    return "\n\n".join([*tables, *map(_for_markdown, _notes(comparison))]) + "\n"
 
 
 def latex(comparison: Comparison) -> str:
-    """A `tabular` to \\input, below comments that hold what its caption should say."""
-    table = _readable(comparison.table, _for_latex, number="${}$").rename(columns=_for_latex)
-    comments = [f"% {_one_line(note)}\n" for note in [r"Needs \usepackage{booktabs}.", *_notes(comparison)]]
-    return "".join(comments) + table.to_latex(index=False, escape=False)
+    """A `tabular` to \\input, below comments that hold what its caption should say, and the paired differences."""
+
+    def cell(mean: str, half_width: str, is_best: bool) -> str:
+        return rf"$\mathbf{{{mean}}} \pm {half_width}$" if is_best else rf"${mean} \pm {half_width}$"
+
+    table = paper_table.arranged(_results(comparison), cell, _for_latex).replace(paper_table.MISSING, "--")
+    alignment = "l" * table.index.nlevels + "c" * len(table.columns)
+    tabular = table.style.to_latex(hrules=True, column_format=alignment, multicol_align="c", multirow_align="naive")
+    differences = "".join(_tables(comparison, _one_line, bold="{}", style="simple")[1:]).splitlines()
+    notes = [r"Needs \usepackage{booktabs}.", *map(_one_line, _notes(comparison)), *differences]
+    return "".join(f"% {note}\n" for note in notes) + tabular
 
 
 def headings(table: pd.DataFrame) -> list[str]:
@@ -41,46 +47,53 @@ def headings(table: pd.DataFrame) -> list[str]:
     return [f"{row.title} ({row.unit})" if row.unit else row.title for row in table.itertuples()]
 
 
-def _readable(table: pd.DataFrame, escape: Callable[[str], str], number: str = "{}") -> pd.DataFrame:
-    """Every cell as text. `number` is the template that each number goes into."""
-
-    def interval(mean: float, low: float, high: float, digits: int, sign: str = "") -> str:
-        texts = [number.format(f"{value:{sign}.{digits}f}") for value in (mean, low, high)]
-        if pd.isna(mean):
-            return ""
-        return texts[0] if pd.isna(low) else "{} ({}, {})".format(*texts)
-
+def _results(comparison: Comparison) -> pd.DataFrame:
+    """The comparison's rows, with their places in a paper's table and the `digits` that they deserve."""
+    table = comparison.table
     is_large = table["mean"].abs().groupby(table.claim).transform("max") >= LARGE
-    table = table.assign(
-        heading=headings(table),
-        is_first=table.claim != table.claim.shift(),
-        digits=(is_large | table.unit.isin([claims.PERCENT, claims.POINTS])).map({True: 2, False: 4}),
-    )
-    readable = pd.DataFrame(
-        {
-            "Claim": escape(row.heading) if row.is_first else "",
-            "Setting": escape(row.setting),
-            "Seeds": "1 (own interval)" if row.interval == OWN_INTERVAL else str(row.seeds),
-            MEAN: interval(row.mean, row.low, row.high, row.digits) or "diverged",
-            DIFFERENCE: interval(row.difference, row.difference_low, row.difference_high, row.digits, "+")
-            or row.paired,
-            "Paired over": row.paired if pd.notna(row.difference) else "",
-        }
-        for row in table.itertuples()
-    )
-    return readable if table.difference.notna().any() else readable.drop(columns=[DIFFERENCE, "Paired over"])
+    digits = (is_large | table.unit.isin([claims.PERCENT, claims.POINTS])).map({True: 2, False: 4})
+    return table.join(comparison.places).assign(digits=digits)
+
+
+def _tables(comparison: Comparison, escape: Callable[[str], str], bold: str, style: str) -> list[str]:
+    """The paper's table in this style of `tabulate`, and then the paired differences if there are any."""
+
+    def cell(mean: str, half_width: str, is_best: bool) -> str:
+        return f"{bold.format(mean) if is_best else mean} ± {half_width}"
+
+    def joined(heading: str | tuple[str, ...]) -> str:
+        return heading if isinstance(heading, str) else ", ".join(filter(None, heading))
+
+    results = _results(comparison)
+    means = paper_table.arranged(results, cell, escape)
+    means = means.set_axis(list(map(joined, means.index))).set_axis(list(map(joined, means.columns)), axis=1)
+    tables = [means.to_markdown(tablefmt=style, disable_numparse=True)]
+    if len(paired := results[results.difference.notna()]):
+        tables.append(_differences(paired, escape).to_markdown(index=False, tablefmt=style, disable_numparse=True))
+    return tables
+
+
+def _differences(paired: pd.DataFrame, escape: Callable[[str], str]) -> pd.DataFrame:
+    rows = []
+    for row in paired.itertuples():
+        difference, low, high = (f"{getattr(row, column):+.{row.digits}f}" for column in DIFFERENCE)
+        measured = ", ".join(filter(None, [row.data, "" if row.form in row.measure else row.form, row.measure]))
+        rows.append((escape(row.method), escape(measured), f"{difference} ({low}, {high})", row.paired))
+    return pd.DataFrame(rows, columns=["Method", "Measured", "Difference (95% interval)", "Paired over"])
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    table, notes = comparison.table, []
-    if (table.seeds > 1).any():
-        notes.append("With several seeds, an interval is Student's over the seeds.")
-    if (table.interval == OWN_INTERVAL).any():
-        notes.append("With one seed, the interval is that run's own, and does not cover another seed.")
+    table = comparison.table
+    notes = ["A cell is a mean ± its 95% interval. The best mean is marked, whether or not its lead is clear."]
+    if counts := sorted(set(table.seeds[table.seeds > 1])):
+        notes.append(f"With several seeds ({' or '.join(map(str, counts))}), the interval is Student's over the seeds.")
+    if len(lone := table.setting[table.interval == OWN_INTERVAL].unique()):
+        which = f" ({'; '.join(lone)})" if counts else ""
+        notes.append(f"With one seed{which}, the interval is that run's own, and does not cover another seed.")
     if table.difference.notna().any():
-        notes.append("A difference is the row minus the baseline, on the same test episodes.")
+        notes.append("A difference is a method minus the first one, on the same test episodes.")
     if (table.paired == NOT_PAIRED).any():
-        notes.append("A row without a difference shares no stored test episodes with the first setting.")
+        notes.append("A method without a difference shares no stored test episodes with the first one.")
     return notes + comparison.notes
 
 
