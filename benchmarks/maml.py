@@ -2,9 +2,10 @@
 
     python benchmarks/maml.py [--rounds 5] [--threads 1] [--float32] [--only paper]
 
-Each form lives in a process of its own, so that its peak memory is its own. The forms take turns, one update at a
-time, so that a change in the machine's speed meets them all alike. All get the same episodes and the same allocator
-settings. The paper's update is always in float32, and is also timed without a compiler, and with no options at all.
+Each form lives in a process of its own, so that its peak memory is its own. The forms take turns, so that a change
+in the machine's speed meets them all alike. A turn is a second of updates or more, since the first after a pause meets
+a cold cache. All get the same episodes and allocator settings.
+The paper's update is always in float32, and is also timed without a compiler, and with no options at all.
 
 The last line is JSON. Its speedups `learn2learn` and `vmap` are the smaller median ratio of the study's two updates,
 and `paper` is that of the paper's update over learn2learn.
@@ -31,6 +32,7 @@ from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
 from fslkit.runs import machine, notebooks
 
+SECONDS_IN_A_TURN = 1.0
 SETTINGS = {
     "5w5s": maml.preset(n_way=5, n_shot=5),
     "20w1s": maml.preset(n_way=20, n_shot=1),
@@ -90,7 +92,7 @@ def plain_vmap(recipe, device):
 
 
 def serve(build, recipe, device, threads, pipe):
-    """Answer each request with the seconds of one update, and this process's peak memory in GB."""
+    """Answer each request with the mean seconds of a turn's updates, and this process's peak memory in GB."""
     torch.set_num_threads(threads)
     machine.keep_freed_memory()
     generator = torch.Generator().manual_seed(0)
@@ -98,20 +100,27 @@ def serve(build, recipe, device, threads, pipe):
     sampler = EpisodeSampler(noise, recipe.n_way, recipe.n_shot, recipe.n_query)
     model, backward = build(recipe, device)
     optimiser = torch.optim.Adam(model.parameters())
-    while pipe.recv():
+
+    def update():
         episodes = sampler.sample(recipe.n_episodes, generator).to(device)
         started = time.perf_counter()
         optimiser.zero_grad()
         backward(episodes)
         optimiser.step()
         next(model.parameters()).sum().item()  # waits for a GPU
-        seconds = time.perf_counter() - started
+        return time.perf_counter() - started
+
+    while pipe.recv():
+        turn = []
+        while sum(turn) < SECONDS_IN_A_TURN:
+            turn.append(update())
+        seconds = statistics.mean(turn)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         pipe.send((seconds, (torch.cuda.max_memory_allocated() if device.type == "cuda" else peak) / 1e9))
 
 
 def race(forms, recipe, device, threads, rounds):
-    """For each form: the first update's seconds, the later updates' seconds, and the peak memory."""
+    """For each form: an update's seconds in the first turn and in each later one, and the peak memory."""
     context, pipes, answers = multiprocessing.get_context("spawn"), {}, {name: [] for name in forms}
     for name, build in forms.items():
         pipes[name], theirs = context.Pipe()
@@ -131,7 +140,7 @@ def race(forms, recipe, device, threads, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5, help="timed updates of each form, after one to warm up")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each form, after one to warm up")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--float32", action="store_true", help="keep the kit in float32 on bfloat16 hardware too")
     parser.add_argument("--only", choices=SETTINGS, help="time just this update")
@@ -159,7 +168,7 @@ def main():
             print(
                 f"{setting:6} {name:12} {statistics.median(result['seconds']):6.3f} s an update, "
                 f"{statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f}) times the kit's; "
-                f"peak {result['peak_gb']:.2f} GB; first update, with any compiling, {result['first']:.1f} s",
+                f"peak {result['peak_gb']:.2f} GB; first turn, with any compiling, {result['first']:.1f} s",
                 flush=True,
             )
     speedup = {peer: round(min(values), 2) for peer, values in ratios.items()}

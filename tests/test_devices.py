@@ -23,7 +23,7 @@ from fslkit.datasets import streams
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.datasets.images import Classes
 from fslkit.firth import calibration, converged
-from fslkit.maml import outer
+from fslkit.maml import chunks
 from fslkit.maml.networks import Block, Network
 from fslkit.moca import filter
 from fslkit.runs import machine
@@ -216,7 +216,7 @@ class TestOnTheStandIn:
         with stand_in() as accelerator:
             model = maml.MAML(Network(Block(1, 3), Block(3, 4), nn.Flatten(), nn.Linear(16, 3)), 0.1)
             model, batch = model.to(accelerator.device), sampler(1, 8, 8).sample(3, seeded()).to(accelerator.device)
-            assert len(outer._chunks(batch, None)) == 1
+            assert chunks.fastest_size(model, batch) == 3
             rough, exact = (maml.MetaGradient(model, 1, bfloat16=on)(batch).query_loss for on in (True, False))
             assert torch.allclose(rough, exact, rtol=0.05) and not torch.equal(rough, exact)
 

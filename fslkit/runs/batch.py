@@ -127,7 +127,7 @@ def _expected_time(sources: Sequence[Path], profile: str) -> str:
     seconds = [notebooks.metadata(source).get("seconds", {}).get(profile) for source in sources]
     if not seconds or not all(isinstance(each, int | float) for each in seconds):
         return ""
-    minutes = max(1, round(sum(seconds) / 60))
+    minutes = max(1, round(sum(seconds) / lanes.count(len(sources), profile) / 60))
     length = f"{minutes / 60:.0f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
     return f"At the default parameters this takes about {length} on two CPU cores, after any downloads."
 

@@ -46,6 +46,9 @@ class Published(NamedTuple):
     source: str
     link: str
 
+    def is_reached_by(self, score: float) -> bool:
+        return score >= self.value if self.higher_is_better else score <= self.value
+
 
 def estimate(samples: ArrayLike, weights: ArrayLike | None = None, unit: str = "") -> Estimate:
     """The mean of independent samples (sample,), with Student's interval. `weights` are the samples' sizes.

@@ -12,14 +12,20 @@ T = TypeVar("T")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 N_LANES = 2  # each holds a gigabyte or so
 # These spend most of their time on one core, in imports, figures and small tensors.
-PROFILES_IN_LANES = ("saved",)
+PROFILES_IN_LANES = ("quick", "saved")
+
+
+def count(n_notebooks: int, profile: str) -> int:
+    """How many notebooks run at a time."""
+    is_worth_it = profile in PROFILES_IN_LANES and min(n_notebooks, CPU_COUNT) >= N_LANES
+    return N_LANES if is_worth_it and "OMP_NUM_THREADS" not in os.environ else 1
 
 
 def as_they_finish(
     names: Sequence[str], run: Callable[[str, Mapping[str, str]], T], profile: str
 ) -> Iterator[tuple[str, T]]:
     """Yield each name with `run(name, environment)`. The environment's variables give a lane its share of the cores."""
-    if profile not in PROFILES_IN_LANES or len(names) == 1 or CPU_COUNT < N_LANES or "OMP_NUM_THREADS" in os.environ:
+    if count(len(names), profile) == 1:
         for name in names:
             yield name, run(name, {})
         return

@@ -63,10 +63,7 @@ class Ledger:
         record, model, edits = self._record, claim.model, cells.edits()
         about = model.about if model else {}
         is_yours = model is not None and model.owner == models.YOURS
-        suffix = claim.suffix or {models.RELEASED: "@released"}.get(model.owner if model else "", "")
-        name = claim.name + suffix
-        if is_yours and not claims.is_own(name):
-            name = f"{claim.name}@{record['settings']['profile']}"
+        name, as_shipped = _names(claim, record["settings"]["profile"])
 
         figure = claims.published(name)
         settings = record["settings"] | about | dict(claim.settings or {})
@@ -74,26 +71,18 @@ class Ledger:
         edited = [*map(history.describe, edits), *about.get("edited", [])]
         edited += ["the weights"] if model and model.digest != model.digest_now() else []
         is_smoke = record["settings"]["profile"] == "smoke"
-        why_not: str | None
-        if edited:
-            why_not = f"it is your own result, since you have changed {', '.join(dict.fromkeys(edited))}"
-        elif is_smoke:
-            why_not = "the profile smoke is for tests, and too short for a verdict"
-        else:
-            why_not = about.get("continued") or (claims.departure(figure, data, settings) if figure else None)
+        departure = about.get("continued") or (claims.departure(figure, data, settings) if figure else None)
 
-        as_shipped = claim.name if claims.is_own(suffix) else claim.name + suffix
         judged_settings = [settings.get(key) for key in figure.settings] if figure else []
         fresh = self._scores(claim, as_shipped, data, judged_settings)
         judged, remark = (fresh, "") if claims.is_own(name) or edited or is_smoke else scores.with_stored(fresh)
         title = claim.title or (figure.title if figure else claim.name)
         unit = claim.unit or (figure.unit if figure else "")
         measured = judged.estimate(unit)
-        verdict, reason = claims.judge(figure, measured, why_not)
+        verdict, reason = claims.judge(figure, measured, _why_not(edited, is_smoke) or departure)
         seeds = judged.of_each_seed() if len(judged.values) > 1 else []
         if figure and seeds and verdict != claims.NOT_COMPARABLE:
-            n_reached = sum(seed >= figure.value if figure.higher_is_better else seed <= figure.value for seed in seeds)
-            reason += f" {n_reached} of {len(seeds)} seeds reach the published figure."
+            reason += f" {sum(map(figure.is_reached_by, seeds))} of {len(seeds)} seeds reach the published figure."
 
         shown = None if edited else figure
         mean, low, high = (value if math.isfinite(value) else None for value in measured)
@@ -161,6 +150,23 @@ class Ledger:
         self._record["claims"] = {entry.row["claim"]: entry.row for entry in self._entries.values()}
         edits = sorted({edit for entry in self._entries.values() for edit in entry.edits})
         self._record["edits"] = _files.digest(repr(edits)) if edits else None
+
+
+def _names(claim: Claim, profile: str) -> tuple[str, str]:
+    """A claim's name with its suffix, and the name that it would have if its model were shipped."""
+    owner = claim.model.owner if claim.model else None
+    suffix = claim.suffix or ("@released" if owner == models.RELEASED else "")
+    if claims.is_own(suffix):
+        return claim.name + suffix, claim.name
+    as_shipped = claim.name + suffix
+    return f"{claim.name}@{profile}" if owner == models.YOURS else as_shipped, as_shipped
+
+
+def _why_not(edited: Sequence[str], is_smoke: bool) -> str | None:
+    """Why a run can give no verdict, whatever its settings."""
+    if edited:
+        return f"it is your own result, since you have changed {', '.join(dict.fromkeys(edited))}"
+    return "the profile smoke is for tests, and too short for a verdict" if is_smoke else None
 
 
 def _code_only(source: str) -> list[str]:
