@@ -40,7 +40,7 @@ study_stream() {
     cp "$run/weights/hazard_0.25.1.pt" weights/moca/stream.study/hazard_0.25.4.pt
 }
 
-# Score all ten shipped seeds of each LSTM. The claims of every profile rest on these scores.
+# Score all the shipped seeds of each LSTM. The claims of every profile rest on these scores.
 store_ball_scores() {
     rm -f results/scores/moca_bouncing_balls.pt
     run_as balls.study moca_bouncing_balls --profile saved -p dataset study -p n_seeds 10
@@ -65,6 +65,14 @@ study_balls() {
     store_ball_scores
 }
 
+# Five seeds of MOCA in the study's own form, which take about two hours each.
+rerun_balls() {
+    run_as balls.rerun moca_bouncing_balls --profile full -p dataset study -p rerun true -p n_seeds 5 -p best_steps 0 -p n_repeats 2
+    mkdir -p weights/moca/balls.rerun
+    cp "$run"/weights/moca.*.pt weights/moca/balls.rerun/
+    store_ball_scores
+}
+
 # On generated data, only the weights, the record and any table that a notebook reads are kept.
 train_on_generated() {
     run_as "$@" --profile full -p dataset generated -p n_seeds 1
@@ -80,6 +88,7 @@ for name in "$@"; do
         stream.generated) train_on_generated "$name" moca_classification ;;
         stream.omniglot) train "$name" moca_classification -p dataset omniglot ;;
         balls.study) study_balls ;;
+        balls.rerun) rerun_balls ;;
         balls.generated) train_on_generated "$name" moca_bouncing_balls -p best_steps 0 ;;
         balls.scores) store_ball_scores ;;
         sinusoid)
