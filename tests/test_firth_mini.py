@@ -16,8 +16,8 @@ def test_packing_keeps_the_queries_and_every_third_other_image_to_half_a_level()
     splits = {split: random.exponential(size=(2, 600, 3)) * [1, 50, 0] for split in ("base", "val", "novel")}
     packed = mini_features.packed(splits)
     kept = [*range(0, 540, 3), *range(540, 600)]
-    for split in ("val", "novel"):
-        error = np.abs(packed[split] * packed["scale"] - splits[split][:, kept])
+    for split, rows in {"base": slice(None), "val": kept, "novel": kept}.items():
+        error = np.abs(packed[split] * packed["scale"] - splits[split][:, rows])
         assert packed[split].dtype == np.uint8 and (error <= 0.501 * packed["scale"]).all()
 
 
@@ -30,6 +30,15 @@ def test_only_evaluation_mode_features_know_their_classes(generator):
         accuracy[kind] = firth.nearest_mean_accuracies(episodes).mean()
     assert accuracy["authors"] < 26 and min(accuracy["proper"], accuracy["unit"]) > 45  # a guess scores 20
     torch.testing.assert_close(found.test.examples.norm(dim=2), torch.ones(20, 240))
+
+
+def test_only_the_linear_and_3_layer_heads_have_fixed_queries_and_calibration_has_its_base_classes():
+    experiments = Scope("full").on_mini("proper")
+    assert {each.head for each in experiments if each.has_fixed_queries} == {"linear", "mlp"}
+    calibrated = [each for each in experiments if each.head == "dc"]
+    assert [(each.n_way, each.n_shot) for each in calibrated] == [(5, 1), (5, 5), (10, 1), (10, 5), (15, 1), (15, 5)]
+    features = calibrated[0].features
+    assert features.suit_calibration and torch.stack(features.base()).shape == (64, 100, 512)
 
 
 def test_every_episode_has_the_same_queries_and_none_of_them_in_its_support(generator):
@@ -86,7 +95,7 @@ def rows(**measured):
         (
             "authors",
             rows(accuracy=7.3, lam=0.2, l2=0),
-            "The authors' protocol scores near chance, at 7.3%",
+            "The authors' protocol scores near chance (1 in 16), at 7.3%",
             "accuracy lam",
         ),
         ("authors", rows(accuracy=40, lam=-0.2), "5-shot: Firth's penalty loses 0.20 ± 0.10 points.", "lam"),

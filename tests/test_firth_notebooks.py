@@ -23,6 +23,8 @@ SKIPPED = (
     "run.slider(",
     "FirthClassifierCV",
     '"gain_against_lambda"',
+    '"gain_against_backbone"',
+    '"gains_on_dinov2"',
     "def controls_of",
 )
 SMALL = dict(

@@ -2,7 +2,7 @@
 
 python tools/gain_against_backbone.py IMAGES OUT --epochs 2 --seed 0
 
-It replaces that training's rows in results/firth/backbones.csv. The gain is the 3-layer head's at 16 ways and ten shots.
+It replaces that training's rows in results/firth/backbones.csv. The gain is the 3-layer head's at ten shots.
 OUT is shared with mini_imagenet_features.py, so a network that either has trained is not trained again.
 """
 

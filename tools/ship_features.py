@@ -44,8 +44,8 @@ def by_class(path):
 
 
 def ship_mini_imagenet(folder):
-    for extraction in mini_features.EXTRACTIONS:
-        splits = {split: by_class(folder / extraction / f"{split}.npz") for split in ("base", "val", "novel")}
+    for extraction, kept in {"authors": ("val", "novel"), "proper": ("base", "val", "novel")}.items():
+        splits = {split: by_class(folder / extraction / f"{split}.npz") for split in kept}
         write(mini_features.file_of(extraction), mini_features.packed(splits))
 
 

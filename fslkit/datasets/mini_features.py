@@ -29,8 +29,7 @@ NAMED_CLASSES = {  # five of the test classes, for pictures
     "n04418357": "theatre curtain",
 }
 
-_FORMAT = 1
-_SPLITS = ("val", "novel")
+_FORMAT = 2
 _N_LEVELS = 255
 
 
@@ -44,31 +43,36 @@ def thinned(features: np.ndarray) -> np.ndarray:
 
 
 def packed(splits: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The arrays of a file, from the features (class, example, feature) of "base", "val" and "novel".
+    """The arrays of a file, from the features (class, example, feature) of "val", "novel" and perhaps "base".
 
-    A split's features are its bytes times `scale` (feature,). Of the base classes, only the mean is kept.
+    A split's features are its bytes times `scale` (feature,).
     """
-    kept = {split: thinned(splits[split]) for split in _SPLITS}
-    largest = np.concatenate(list(kept.values())).max((0, 1))  # features follow a ReLU, so the smallest is 0
+    kept = {split: rows if split == "base" else thinned(rows) for split, rows in splits.items()}
+    largest = np.max([rows.max((0, 1)) for rows in kept.values()], 0)  # features follow a ReLU, so the smallest is 0
     scale = np.where(largest > 0, largest, 1) / _N_LEVELS
     levels = {split: np.round(rows / scale).astype(np.uint8) for split, rows in kept.items()}
-    return {**levels, "scale": scale, "base_mean": splits["base"].mean((0, 1)), "format": np.array(_FORMAT)}
+    return {**levels, "scale": scale, "format": np.array(_FORMAT)}
 
 
 def load(kind: str) -> Features:
-    """The 16 validation and 20 test classes. Each holds `N_POOL` examples for support, and then the paper's queries."""
+    """The 16 validation and 20 test classes. Each holds `N_POOL` examples for support, and then the paper's queries.
+
+    The kind "proper" also has the 64 base classes.
+    """
     with np.load(file_of("proper" if kind == "unit" else kind)) as file:
         arrays = {name: torch.from_numpy(array) for name, array in file.items()}
 
     def classes(split: str) -> Classes:
         examples = arrays[split] * arrays["scale"]
         if kind == "unit":
-            examples = F.normalize(examples - arrays["base_mean"], dim=2)
+            base_mean = (arrays["base"] * arrays["scale"]).mean((0, 1))
+            examples = F.normalize(examples - base_mean, dim=2)
         return Classes(examples, tuple(mini_imagenet.CLASSES[split]), f"mini-ImageNet through ResNet-10, {KINDS[kind]}")
 
     validation = classes("val")
+    base = (lambda: list(classes("base").examples)) if kind == "proper" else None
     fingerprint = sources.fingerprint(*(file_of(extraction).read_bytes() for extraction in EXTRACTIONS))
-    return Features(lambda: validation, classes("novel"), None, fingerprint, has_fixed_queries=kind != "unit")
+    return Features(lambda: validation, classes("novel"), base, fingerprint, has_fixed_queries=kind != "unit")
 
 
 def named_examples(kind: str) -> torch.Tensor:

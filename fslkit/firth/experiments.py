@@ -12,7 +12,7 @@ from fslkit.datasets.episodes import Episodes, EpisodeSampler
 from fslkit.datasets.features import Features
 
 HEADS = ("linear", "mlp", "cosine", "dc")
-MINI_HEADS = {"authors": ("linear", "mlp"), "proper": ("linear", "mlp"), "unit": ("linear",)}  # by kind of features
+MINI_HEADS = {"authors": ("linear", "mlp"), "proper": HEADS, "unit": ("linear",)}  # by kind of features
 IMBALANCED_WAYS = 16
 IMBALANCED_SHOTS = {8: [2, 4, 8, 16] * 4, 15: [1, 5, 9, 13, 17, 21, 25, 29] * 2}  # each class's, by their rough mean
 
@@ -27,6 +27,8 @@ _AUTHORS_SHOTS = [1, 5, 10, 15, 20, 25]
 _DESIGNS = {  # the authors' design, and the sample of it that the short profiles take
     "mini linear": (Design([16], _AUTHORS_SHOTS, 1000), Design([16], [5], 40)),
     "mini mlp": (Design([16], _AUTHORS_SHOTS, 400), Design([16], [10], 40)),
+    "mini cosine": (Design([5, 10, 15, 20], [1, 5, 10], 10_000), Design([20], [5], 100)),
+    "mini dc": (Design([5, 10, 15], [1, 5], 10_000), Design([5], [1], 20)),
     "unit": (Design([5, 20], [1, 5, 10], 1000), Design([20], [5], 100)),
     "linear": (Design([16], _AUTHORS_SHOTS, 1000), Design([16], [1, 5], 100)),
     "mlp": (Design([16], _AUTHORS_SHOTS, 400), Design([16], [5], 100)),
@@ -76,12 +78,13 @@ class Experiment:
     @property
     def shuffles(self) -> bool:
         """Whether SGD shuffles the support set in each epoch. For some experiments the authors keep the class order."""
-        on_their_files = self.features.origin and self.head != "cosine" and not self._has_fixed_queries
+        on_their_files = self.features.origin and self.head != "cosine" and not self.has_fixed_queries
         return self.balanced and self.kind != "unit" and not on_their_files
 
     @property
-    def _has_fixed_queries(self) -> bool:
-        return self.features.has_fixed_queries and self.balanced
+    def has_fixed_queries(self) -> bool:
+        """Whether all its episodes share their classes and queries. The other two heads' never do in the paper."""
+        return self.features.has_fixed_queries and self.balanced and self.head in ("linear", "mlp")
 
     def batch_sizes(self, purpose: str) -> list[int]:
         """The episodes for "validation", "test" or "controls", in batches."""
@@ -90,7 +93,7 @@ class Experiment:
     def sample(self, split: str, n_episodes: int, generator: torch.Generator) -> Episodes:
         """Episodes of the "validation" or the "test" classes."""
         classes = self.features.test if split == "test" else self.features.validation()
-        if self._has_fixed_queries:
+        if self.has_fixed_queries:
             first_classes = classes.examples[: self.n_way]
             return fixed_queries.sample(first_classes, self.n_shot, fixed_queries.N_QUERY, n_episodes, generator)
 

@@ -69,7 +69,8 @@ def finding(experiment: Experiment, rows: Mapping[str, Row]) -> tuple[str, dict[
     accuracy = rows["accuracy"]
     if experiment.kind == "authors" and accuracy["measured"] < _NEAR_CHANCE * 100 / experiment.n_way:
         score = f"{accuracy['measured']:.1f}%{_beside_published(accuracy, '{:.1f}%')}"
-        text = f"The authors' protocol scores near chance, at {score}, and there {text} ({described(experiment)})."
+        chance = f"chance (1 in {experiment.n_way})"
+        text = f"The authors' protocol scores near {chance}, at {score}, and there {text} ({described(experiment)})."
         named.insert(0, "accuracy")
     else:
         text = f"{described(experiment).capitalize()}: {text}."
@@ -118,7 +119,9 @@ def for_figures(stored: pd.DataFrame, fresh: pd.DataFrame) -> pd.DataFrame:
     is_shown = (fresh.penalty == "lam") | ~(fresh.experiment + fresh.data).isin(stored.experiment + stored.data)
     gains = pd.concat([stored, fresh[is_shown]], ignore_index=True).query("against == 'none'")
     kinds = gains.features.fillna("")
-    figure = ("mini_" + kinds).where(kinds != "", "gains_" + gains["head"].str.removesuffix("_plain"))
+    heads = gains["head"].str.removesuffix("_plain")
+    on_mini = "mini_" + heads.where(heads.isin(["cosine", "dc"]), kinds)
+    figure = on_mini.where(kinds != "", "gains_" + heads)
     panel = gains["head"].map(HEAD_NAMES) + ", " + gains.n_way.astype(str) + " ways"
     panel = panel.where(gains.balanced.astype(bool), panel + ", imbalanced")
     return gains.assign(figure=figure, panel=panel, fit=gains.penalty.map(FIT_NAMES))

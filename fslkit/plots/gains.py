@@ -16,6 +16,7 @@ _STYLES: dict[str, dict] = {
 }
 _THIS_RUN = [dict(marker=marker, markersize=9, markeredgecolor="black", linestyle="--") for marker in "*X"]
 _DODGE = 0.012  # of the axis, between the lines, so that equal gains can all be seen
+_SEED_DODGE = 1.07  # a factor on the epochs, for the same purpose
 _N_EXAMPLES = 50  # of each class, in a picture of features
 
 
@@ -39,6 +40,34 @@ def against_shots(table: pd.DataFrame, fits: Sequence[str]) -> Figure:
     entries = {label: handle for axes in row for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=2, frameon=False)
     return with_data(figure, table[["panel", "fit", "whose", "n_shot", "mean", "low", "high"]])
+
+
+def against_training(table: pd.DataFrame, published_gain: float, published_accuracy: float) -> Figure:
+    """Firth's gain and the plain head's accuracy (`before`), against the `epoch` that a backbone has reached.
+
+    Each training has its `n_epochs` and `seed`. A line joins the points of one that was measured along the way.
+    """
+    figure, (gain, accuracy) = panels(2, width=4.5, height=3.8)
+    for (n_epochs, seed), points in table.groupby(["n_epochs", "seed"]):
+        is_long = n_epochs == table.n_epochs.max()
+        label = f"a training of {n_epochs} epochs"
+        style: dict = dict(marker="o", markersize=5, color=COLOURS[0 if is_long else 1], label=label)
+        epochs = points.epoch * _SEED_DODGE ** (seed - 1)
+        gain.errorbar(epochs, points["mean"], points.high - points["mean"], capsize=3, **style)
+        accuracy.plot(epochs, points.before, **style)
+
+    gain.axhline(0, color="0.4", linewidth=1)
+    gain.set_ylabel("Firth's gain, points")
+    accuracy.set_ylabel("accuracy with no penalty, %")
+    for axes, level in [(gain, published_gain), (accuracy, published_accuracy)]:
+        axes.axhline(level, linestyle=":", color="black", label="the paper")
+        axes.set(xscale="log", xlabel="epochs that the backbone has trained")
+        axes.set_xticks(table.epoch.unique(), table.epoch.unique())
+        axes.minorticks_off()
+    handles, labels = accuracy.get_legend_handles_labels()
+    entries = dict(zip(labels, handles, strict=True))
+    figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=3, frameon=False)
+    return with_data(figure, table)
 
 
 def clusters(features: Mapping[str, Tensor], names: Sequence[str]) -> Figure:
