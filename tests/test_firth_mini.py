@@ -9,6 +9,7 @@ from fslkit.datasets import features, fixed_queries, mini_features
 from fslkit.datasets.episodes import EpisodeSampler
 from fslkit.firth import findings, stand_in
 from fslkit.firth.experiments import Scope
+from fslkit.runs import storage
 
 
 def test_packing_keeps_the_queries_and_every_third_other_image_to_half_a_level():
@@ -39,6 +40,15 @@ def test_only_the_linear_and_3_layer_heads_have_fixed_queries_and_calibration_ha
     assert [(each.n_way, each.n_shot) for each in calibrated] == [(5, 1), (5, 5), (10, 1), (10, 5), (15, 1), (15, 5)]
     features = calibrated[0].features
     assert features.suit_calibration and torch.stack(features.base()).shape == (64, 100, 512)
+
+
+def test_the_3_layer_heads_margins_are_the_spread_over_backbones_and_no_band_holds_chance_or_no_gain():
+    backbones, published = storage.shipped_table("firth/backbones"), storage.shipped_table("published")
+    for row in published[published.claim.str.startswith("firth.mini.")].itertuples():
+        column, of_a_guess = ("before", 100 / 16) if row.claim.endswith(".accuracy") else ("mean", 0)
+        assert row.value - row.margin > of_a_guess
+        if ".mlp." in row.claim:
+            assert row.margin == round(2 * backbones[column].std(), 2)
 
 
 def test_every_episode_has_the_same_queries_and_none_of_them_in_its_support(generator):
