@@ -51,6 +51,14 @@ def test_the_3_layer_heads_margins_are_the_spread_over_backbones_and_no_band_hol
             assert row.margin == round(2 * backbones[column].std(), 2)
 
 
+@pytest.mark.parametrize("kind", mini_features.KINDS)
+def test_a_short_profile_draws_the_first_batches_of_the_full_one(kind):
+    whole = {str(each): each.batch_sizes("test") for each in Scope("full").on_mini(kind)}
+    for each in Scope("quick").on_mini(kind):
+        sizes = each.batch_sizes("test")
+        assert sizes == whole[str(each)][: len(sizes)]
+
+
 def test_every_episode_has_the_same_queries_and_none_of_them_in_its_support(generator):
     examples = torch.arange(40).view(4, 10)  # the tens are the class
     episodes = fixed_queries.sample(examples, n_shot=5, n_query=3, n_episodes=20, generator=generator)
@@ -67,12 +75,6 @@ def test_the_stand_in_has_its_own_validation_and_test_classes(monkeypatch):
     found = features.from_glyphs(6, stand_in.train_backbone)
     assert found.test.stand_in and found.validation().examples.shape == (16, 6, 512)
     assert not set(found.test.names) & set(found.validation().names)
-
-
-@pytest.mark.parametrize("kind", mini_features.KINDS)
-def test_a_short_profile_scores_the_first_batch_of_a_longer_run(kind):
-    for short, long in zip(Scope("quick").on_mini(kind), Scope("saved", n_test=1000).on_mini(kind), strict=True):
-        assert short.batch_sizes("test") == long.batch_sizes("test")[:1]
 
 
 @pytest.mark.parametrize(

@@ -161,7 +161,7 @@ class Scope:
 
         n_episodes = self._n_episodes(design, kind, features.test.stand_in)
         return [
-            Experiment(kind, name, *size, self.n_query, n_episodes, self._n_at_once(design, kind, size[0]), features)
+            Experiment(kind, name, *size, self.n_query, n_episodes, self._n_at_once(kind, size[0]), features)
             for name in (["dc", "dc_plain"] if head == "dc" else [head])
             for size in sizes
         ]
@@ -180,8 +180,8 @@ class Scope:
         }
 
     @staticmethod
-    def _n_at_once(design: Design, kind: str, n_way: int) -> int:
-        """On mini-ImageNet a short profile scores one whole batch, so that its episodes begin the stored ones."""
+    def _n_at_once(kind: str, n_way: int) -> int:
+        """On mini-ImageNet a short profile scores whole batches, so that its episodes begin those of `full`."""
         if n_way > 20:
             return 10
-        return min(design.n_test, 100) if kind else 100
+        return _N_FEW_ON_MINI if kind else 100

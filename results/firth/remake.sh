@@ -1,7 +1,7 @@
 #!/bin/sh
 # Make the shipped Firth results again. Each run replaces its own rows in the tables of this folder.
 # Usage, from the checkout: sh results/firth/remake.sh NAME...      A stopped run resumes.
-# `cosine` trains the backbone that `dc` uses. The runs `scores.*` come last, since they test the choices of the others.
+# `cosine` trains the backbone that `dc` uses. The runs on mini-ImageNet also replace their stored scores.
 # `backbones` reads mini-ImageNet from the folder that the variable IMAGES names.
 set -eu
 
@@ -23,8 +23,6 @@ settings() {
         mini.proper.cosine) echo "full -p mini proper -p head cosine -p n_validation 100 -p n_test 1000" ;;
         mini.proper.dc) echo "full -p mini proper -p head dc -p n_validation 30 -p n_test 120" ;;
         mini.unit.linear) echo "full -p mini unit -p head linear -p n_validation 400" ;;
-        scores.linear) echo "saved -p mini authors,proper,unit -p head linear -p n_test 1000" ;;
-        scores.mlp) echo "saved -p mini authors -p head mlp -p n_test 400" ;;
         *) echo "Unknown name: $1" >&2; exit 2 ;;
     esac
 }
@@ -75,7 +73,7 @@ for name in "$@"; do
     run="results/runs/$name/firth_features"
     fslkit run firth_features --profile $options --out "results/runs/$name"
     case $name in
-        scores.*) keep_scores "$run/scores.pt" "results/scores/firth.${name#scores.}.pt"; continue ;;
+        mini.*) keep_scores "$run/scores.pt" "results/scores/firth.$name.pt" ;;
         dinov2.*) for table in metrics controls; do cp "$run/$table.csv" "results/firth/$name.$table.csv"; done; continue ;;
         cosine) cp "$run/weights/s2m2.pt" weights/firth/ ;;
     esac
