@@ -18,9 +18,9 @@ from fslkit.runs import claims, models, storage
 
 STORED = _files.RESULTS / "scores"
 # Another machine, or number of threads, rounds differently. That moves every loss a little, and tips an answer in
-# some episodes: up to two in five for a classifier near chance.
+# some episodes: about half of them, for the difference between two classifiers that SGD has fitted.
 ROUNDING = 1e-3  # relative
-MOST_TIPPED = 0.5  # of the episodes
+MOST_TIPPED = 0.75  # of the episodes
 MOST_MOVED = 0.5  # the root mean square of the changes, in standard deviations of the scores
 
 
