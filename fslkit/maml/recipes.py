@@ -86,7 +86,7 @@ class Recipe:
             f"{self.n_updates:,} updates of {self.n_episodes} episodes, from one training seed",
             "inductive" if self.inductive else "transductive",
             f"{self.split} split" + (f", in colour at {self.size} pixels" if self.size else ""),
-            f"{self.n_query} queries a class",
+            f"{self.n_query} {'query' if self.n_query == 1 else 'queries'} a class",
             f"{self.eval_steps} inner step{'s' * (self.eval_steps != 1)}",
         ]
         return {

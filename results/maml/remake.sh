@@ -14,6 +14,7 @@ settings() {
         study.5w1s) echo "-p n_shot 1 $long" ;;
         study.20w1s) echo "-p n_way 20 -p n_shot 1 -p n_validation 32 -p n_test 100" ;;
         study.20w5s) echo "-p n_way 20 -p n_epochs 28 -p n_validation 16 -p n_test 60" ;;
+        paper.5w1s) echo "-p preset paper -p n_shot 1 -p test_steps 1,3" ;;
         best) echo "-p preset best -p n_test 100 -p test_steps 0,1,3,5,10" ;;
         alphabets) echo "-p preset alphabets -p n_test 200 -p test_steps 0,1,3,5,10" ;;
         steps.1) echo "$short" ;;
@@ -60,6 +61,7 @@ for name in "$@"; do
     run="results/runs/$name/maml_omniglot"
     mkdir -p weights/maml "results/maml/$name"
     cp "$run"/history_*.csv "$run/run.json" "results/maml/$name/"
+    case $name in paper.*) cp "$run/scores.pt" "results/scores/maml_$name.pt" ;; esac
     case $name in
         change.* | part.* | steps.*) ;;  # only their tables are shipped
         *) cp "$run/weights/model.pt" "weights/maml/$name.pt" ;;
