@@ -3,6 +3,7 @@
 import importlib.util
 import io
 import socket
+import subprocess
 import sys
 import threading
 
@@ -172,3 +173,8 @@ def test_the_gpu_check_names_what_fails_or_differs_and_keeps_to_its_time(check_g
     assert "|toy|acard|12|12|12|7|" in (tmp_path / "timings.md").read_text().replace(" ", "")
     check_gpu.check(sources, "cuda", tmp_path, seconds=0)
     assert "no time left" in (tmp_path / "timings.md").read_text()
+
+
+def test_the_command_leaves_torch_and_its_memory_to_the_kernels():
+    code = "import sys, fslkit.runs.batch; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

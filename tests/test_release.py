@@ -1,7 +1,7 @@
 """What each release stored still opens whole, and the last release's commands, parameters and claims still hold.
 
 tests/release has a folder for each release, named by its commit. kept.json has the first scores of each claim. It has
-none where the weights have changed since, where a download is needed, or where rounding decides the score.
+none where the weights or features have changed since, where a download is needed, or rounding decides the score.
 """
 
 import base64

@@ -25,6 +25,7 @@ TITLES = {
 
 _AMOUNTS = ("n_episodes", "n_epochs", "epoch_length", "n_validation")  # how much a recipe trains, and not how
 _PHOTO_SIZE = 32  # pixels
+_CLASSES_AT_ONCE = 100  # that `prepare` takes, since centring needs several times the images' memory
 # What a preset may do to drawings, and must not do to photographs: a cat's mirror image is no new class.
 _AS_PHOTOGRAPHED = dict(invert=False, centre=False, rotations=False, mirrors=False)
 
@@ -284,7 +285,12 @@ def prepare(characters: Classes, recipe: Recipe) -> Splits:
         splits = split_own(characters, recipe.n_way)
     else:
         splits = split_characters(characters, recipe.split)
-    return Splits(*(replace(split, examples=in_form(split.examples, recipe)) for split in splits))
+
+    def formed(split: Classes) -> Classes:
+        parts = [in_form(examples, recipe) for examples in split.examples.split(_CLASSES_AT_ONCE)]
+        return replace(split, examples=torch.cat(parts))
+
+    return Splits(*map(formed, splits))
 
 
 def in_form(images: Tensor, recipe: Recipe) -> Tensor:

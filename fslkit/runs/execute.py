@@ -18,7 +18,7 @@ from papermill.execute import raise_for_execution_errors
 from papermill.translators import PythonTranslator
 
 from fslkit import _files
-from fslkit.runs import kernel, layout, machine, notebooks
+from fslkit.runs import kernel, layout, notebooks
 from fslkit.runs.parameters import ParameterError
 from fslkit.runs.report import notebook_page
 
@@ -76,7 +76,7 @@ def finished_by_other_code(folder: Path, source: Path) -> bool:
     if not executed.exists():  # it ran in JupyterLab, so only its file's name is known
         return record.get("source") not in (None, notebooks.label(source))
     is_shipped, was_shipped = source.parent == _files.NOTEBOOKS, record.get("source", source.name) == source.name
-    if is_shipped and was_shipped and record.get("kit") != machine.kit() and not record.get("edits"):
+    if is_shipped and was_shipped and record.get("kit") != layout.kit() and not record.get("edits"):
         return False
     return notebooks.code_cells(executed) != notebooks.code_cells(source)
 

@@ -1,5 +1,6 @@
 """Where a run goes, and the record that it keeps there."""
 
+import functools
 import itertools
 import json
 import os
@@ -22,6 +23,12 @@ def choose_folder(out: str | None, notebooks: Sequence[str], settings: dict[str,
     if shipped and not folder.is_relative_to(_files.RESULTS / "runs"):
         raise ParameterError(f"out={out!r} is not allowed: it holds shipped files. Use a folder in results/runs.")
     return folder
+
+
+@functools.cache
+def kit() -> str:
+    """A digest of the package's source, which tells two runs of one command apart if the package changed between."""
+    return _files.digest(repr([path.read_bytes() for path in sorted(_files.PACKAGE.rglob("*.py"))]))
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

@@ -1,14 +1,12 @@
 """What the machine offers, and how to get the most from it."""
 
 import ctypes
-import functools
 import platform
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
-from fslkit import _files
 from fslkit.runs.parameters import ParameterError
 
 LIBRARIES = ("fslkit", "torch", "torchvision", "timm", "numpy", "pandas", "scikit-learn", "papermill")
@@ -33,12 +31,6 @@ def choose_device(name: str = "auto") -> torch.device:
 def has_bfloat16(device: torch.device) -> bool:
     """Whether this is a CPU that multiplies bfloat16 in hardware. Elsewhere it is slower, or has not been checked."""
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-@functools.cache
-def kit() -> str:
-    """A digest of the package's source, which tells two runs of one command apart if the package changed between."""
-    return _files.digest(repr([path.read_bytes() for path in sorted(_files.PACKAGE.rglob("*.py"))]))
 
 
 def keep_freed_memory() -> None:

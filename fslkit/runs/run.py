@@ -63,7 +63,7 @@ class Run:
             "data": {},
             "stand_in": False,
             **machine.describe(self.device),
-            "kit": machine.kit(),
+            "kit": layout.kit(),
             "seconds": 0.0,
             "loop_seconds": {},
             "captions": {},
