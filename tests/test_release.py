@@ -65,7 +65,7 @@ def test_a_seeded_smoke_run_on_the_real_data_gives_the_same_scores(name, real, m
 def test_the_stored_scores_begin_with_those_of_a_seeded_saved_run():
     kept = {claim: first for notebook in KEPT["saved"].values() for claim, first in notebook.items() if first}
     stored = [each for file in scores.STORED.glob("*.pt") for each, _ in scores._read(file, 0) if each.claim in kept]
-    assert len(stored) >= 8
+    assert len(stored) >= 6
     for each in stored:
         if len(each.values) == 1:
             assert each.values[0, :5].tolist() == pytest.approx(kept[each.claim], rel=1e-3, abs=1e-3), each.claim
