@@ -83,7 +83,7 @@ class Experiment:
 
     @property
     def has_fixed_queries(self) -> bool:
-        """Whether all its episodes share their classes and queries. The other two heads' never do in the paper."""
+        """Whether all its episodes share their classes and queries. The paper does that only for linear and mlp."""
         return self.features.has_fixed_queries and self.balanced and self.head in ("linear", "mlp")
 
     def batch_sizes(self, purpose: str) -> list[int]:
