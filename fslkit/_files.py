@@ -33,6 +33,7 @@ READING_ORDER = (
     "maml_sinusoid",
     "maml_omniglot",
     "maml_results",
+    "maml_rivals",
     "moca_sinusoid",
     "moca_classification",
     "moca_bouncing_balls",

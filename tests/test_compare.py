@@ -283,3 +283,30 @@ def test_bad_input_is_refused_before_anything_is_written(words, message, capsys)
     before = set(Path().rglob("*"))
     assert cli.main(["compare", *words.split()]) == 2
     assert message in capsys.readouterr().err and set(Path().rglob("*")) == before
+
+
+def write_methods(root, seeds_of_method):
+    """A run that scored several methods at 1 and 5 shots, each with several seeds."""
+    rows, samples = {}, []
+    for (method, seeds), n_shot in itertools.product(seeds_of_method.items(), (1, 5)):
+        name, seeds = f"toy.{method}.5w{n_shot}s", [each + n_shot for each in seeds]
+        rows[name] = dict(zip(["measured", "low", "high"], estimate(seeds), strict=True))
+        rows[name] |= dict(claim=name, title=name, unit="%", data="Toys", seeds=seeds, measure=f"At {n_shot}")
+        rows[name]["place"] = dict(method=method, n_way=5, n_shot=n_shot)
+        samples.append(pd.DataFrame({"claim": name, "draw": f"draw{n_shot}", "value": EPISODES, "weight": 1}))
+    record = dict(notebook="toy", finished=True, seed=0, data={"Toys": ""}, settings={"n_shot": [1, 5]}, claims=rows)
+    layout.write_record(Path(root) / "toy", record)
+    _files.write_csv(Path(root) / "toy/samples.csv", pd.concat(samples))
+
+
+def test_one_run_of_several_methods_gets_a_row_for_each_and_pairs_their_seeds(capsys):
+    write_methods("both", {"A": [70.0, 75.0, 71.0], "B": [72.0, 78.0, 75.0]})
+    write_methods("third", {"C": [60.0, 61.0, 62.0]})
+    table = compared("both", "Mine=third").set_index("setting")
+    expected = stats.ttest_rel([72, 78, 75], [70, 75, 71]).confidence_interval()
+    row = table.loc["B, Toys, 5-way 5-shot"]
+    assert (row.difference_low, row.difference_high) == pytest.approx(expected)
+    assert (row.seeds, row.interval, row.paired) == (3, "over seeds", "3 seeds")
+    heading, _, *lines = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    assert re.split(r"\s\s+", heading.strip()) == ["Toys, 5-way 1-shot (%)", "Toys, 5-way 5-shot (%)"]
+    assert [line.split()[:2] for line in lines] == [["A", "73.00"], ["B", "*76.00*"], ["Mine", "62.00"]]

@@ -16,6 +16,7 @@ RUNS = [
     ("maml_sinusoid", dict(n_episodes=2)),
     ("maml_omniglot", dict(n_way=3, n_shot=1, n_query=2, test_steps=[1], eval_steps=1)),
     ("maml_results", {}),
+    ("maml_rivals", dict(n_shot=[1], search_seconds=0, methods="metasgd,reptile,anil,protonet,simpleshot")),
     ("moca_sinusoid", dict(learn_hazard=True, test_hazards=[0.1], length=5)),
     ("moca_classification", dict(hazard=[0.1], window=[3], n_steps=1)),
     ("moca_classification", dict(dataset="omniglot", n_steps=1)),

@@ -76,7 +76,9 @@ def _load_benchmark(name: str, size: int, n_needed: int) -> Classes:
     n_examples = min(split.examples.shape[1] for split in splits)  # a copy may hold only a part of the base classes
     if n_needed > n_examples:
         raise ValueError(f"An episode needs {n_needed} images of each class, and {splits[0].source} has {n_examples}.")
-    images = torch.cat([split.examples[:, :n_examples] for split in splits])
+    # Copies list their images in different orders. Sorted by a hash, they all give the same episodes.
+    classes = (sorted(examples, key=sources.fingerprint) for split in splits for examples in split.examples)
+    images = torch.stack([torch.stack(examples[:n_examples]) for examples in classes])
     if images.shape[-1] != size:
         images = torch.stack([F.interpolate(each, size, mode="bilinear", antialias=True) for each in images])
     names = [f"{role}/{each}" for role, split in zip(SPLIT_FOLDERS, splits, strict=True) for each in split.names]

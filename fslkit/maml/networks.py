@@ -1,5 +1,7 @@
 """The networks of the notebooks: convolutional backbones, by default for grey 28×28 drawings, and one for curves."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -113,6 +115,57 @@ def pooled_body(n_channels: int = 1, size: int = 28) -> tuple[Network, int]:
     pooled = [Block(32, 64, stride=1, pool=True), Block(64, 64, stride=1, pool=True)]
     blocks = [Block(n_channels, 32), *pooled, Block(64, 64, stride=1)]
     return Network(*blocks, nn.Flatten()), 64 * _last_size(blocks, size) ** 2
+
+
+class FourBlocks(nn.Module):
+    """The network on which few-shot methods are usually compared: four blocks of 64 filters, each halving the size.
+
+    It pools before batch norm, which then has a quarter of the work.
+    """
+
+    def __init__(self, n_channels: int, size: int):
+        super().__init__()
+        self.n_features = 64 * (size // 16) ** 2
+        self.weights = nn.ParameterDict()
+        for block, n_in in enumerate((n_channels, 64, 64, 64)):
+            filters = nn.Conv2d(n_in, 64, 3).weight.data  # for torch's usual initialisation
+            self.weights[f"filters{block}"] = filters.to(memory_format=torch.channels_last)
+            self.weights[f"scale{block}"] = torch.ones(64)
+            self.weights[f"shift{block}"] = torch.zeros(64)
+            self.register_buffer(f"mean{block}", torch.zeros(64))
+            self.register_buffer(f"variance{block}", torch.ones(64))
+
+    def forward(self, images: Tensor, weights: Any = None, n_support: int | None = None) -> Tensor:
+        """Features (image, n_features) of images (image, n_channels, size, size), by its own weights or by these.
+
+        Batch norm takes its statistics from the first `n_support` images. Without that number it is the ordinary one,
+        which uses the batch's in training, and afterwards their running averages.
+        """
+        weights = weights or self.weights
+        maps = images.to(memory_format=torch.channels_last)
+        for block in range(4):
+            maps = F.max_pool2d(F.conv2d(maps, weights[f"filters{block}"], padding=1), 2)
+            scale, shift = weights[f"scale{block}"], weights[f"shift{block}"]
+            if n_support is None:
+                mean, variance = self.get_buffer(f"mean{block}"), self.get_buffer(f"variance{block}")
+                maps = F.batch_norm(maps, mean, variance, scale, shift, self.training, eps=EPSILON)
+            else:
+                maps = _batch_norm(maps, scale, shift, n_support)
+            maps = F.relu(maps)
+        side = maps.shape[-1]  # dividing by it gives the features about one length, at any size of image
+        return maps.flatten(1).to(images.dtype) / side
+
+
+def _batch_norm(maps: Tensor, scale: Tensor, shift: Tensor, n_support: int | None, epsilon: float = EPSILON) -> Tensor:
+    """γ · (maps - mean) / √(variance + ε) + β, by the statistics of the first `n_support` maps, or of all."""
+    if n_support is None or n_support == len(maps):
+        return F.batch_norm(maps, None, None, scale, shift, training=True, eps=epsilon)
+    support = maps[:n_support].to(scale.dtype)
+    mean = support.mean((0, 2, 3), keepdim=True)
+    variance = (support - mean).square().mean((0, 2, 3), keepdim=True)
+    gain = scale[:, None, None] * torch.rsqrt(variance + epsilon)
+    bias = shift[:, None, None] - gain * mean
+    return torch.addcmul(bias.to(maps.dtype), maps, gain.to(maps.dtype))
 
 
 def curve_network(n_hidden: int = 40) -> nn.Sequential:

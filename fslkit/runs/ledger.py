@@ -34,6 +34,7 @@ class Claim:
     weights: Any = None
     measure: str = ""
     suffix: str | None = None
+    place: Mapping[str, Any] | None = None
 
 
 class Entry(NamedTuple):
@@ -107,6 +108,7 @@ class Ledger:
             "source": shown and shown.source,
             "link": shown and shown.link,
         }
+        row |= {"place": dict(claim.place)} if claim.place else {}
         draw = f"draw-{_files.digest(repr([record['data'], claim.episodes]))}"
         self._entries[name] = Entry(row, fresh, draw, model, edits, cells.running)
         self.awaits_scoring = False

@@ -214,6 +214,7 @@ class Run:
         weights   (episode,), the episodes' sizes
         measure   what is measured, without naming the model, for a table that sets several side by side
         suffix    ends the claim's name, in place of the usual ending
+        place     in a run of several methods, its `method`, `n_way` and `n_shot`: its cell in `fslkit compare`'s table
         """
         history = self._history()
         self._folder.for_writing()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fslkit.runs.claims import Estimate, estimate
@@ -31,7 +32,7 @@ class Comparison(NamedTuple):
 def compare(runs: Sequence[FinishedRun]) -> Comparison:
     """Each notebook's runs are compared among themselves."""
     if len(runs) < 2:
-        raise ValueError("A comparison needs two runs or more, or a sweep.")
+        raise ValueError("A comparison needs two runs or more, a sweep, or a run of several methods.")
     rows, parameters, places, scores, notes = [], [], [], [], []
     for notebook in dict.fromkeys(run.record["notebook"] for run in runs):
         groups = by_setting([run for run in runs if run.record["notebook"] == notebook])
@@ -51,7 +52,7 @@ def compare(runs: Sequence[FinishedRun]) -> Comparison:
                 parameters.append(group.parameters)
                 measure = _agreed(line[line.group == number], "measure") or rows[-1]["title"]
                 places.append((method_of(group, groups), *group.task, measure))
-                scores.append(own.measured.tolist())
+                scores.append(_of_each_seed(own))
     if not rows:
         raise ValueError(f"These runs have nothing in common: {_what_each_claims(runs)}.")
     columns = ["claim", "title", "unit", "setting", "seeds", *Estimate._fields, "interval", *DIFFERENCE, "paired"]
@@ -73,10 +74,14 @@ def _claims(groups: Sequence[Group]) -> pd.DataFrame:
         for run in group.runs
         for claim in run.record["claims"].values()
     ]
-    table = pd.DataFrame(
-        rows, columns=["claim", "title", "measure", "unit", *NUMBERS, "group", "run", "folder", "seed"]
-    )
-    return table.astype(dict.fromkeys(NUMBERS, float))
+    columns = ["claim", "title", "measure", "place", "unit", *NUMBERS, "seeds", "group", "run", "folder", "seed"]
+    return pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(NUMBERS, float))
+
+
+def _of_each_seed(claims: pd.DataFrame) -> list[float]:
+    """One claim's score for each run or, in a lone run that trained several seeds itself, for each of those."""
+    within = claims.seeds.iloc[0] if len(claims) == 1 else None
+    return within if isinstance(within, list) and within else claims.measured.tolist()
 
 
 def _agreed(claims: pd.DataFrame, column: str) -> str:
@@ -92,8 +97,9 @@ def _about(line: pd.DataFrame) -> dict[str, str]:
 
 
 def _mean(claims: pd.DataFrame) -> dict[str, Any]:
-    interval = OWN_INTERVAL if len(claims) == 1 else OVER_SEEDS
-    return {"seeds": len(claims), **over_seeds(claims)._asdict(), "interval": interval}
+    n_seeds = len(_of_each_seed(claims))
+    interval = OWN_INTERVAL if n_seeds == 1 else OVER_SEEDS
+    return {"seeds": n_seeds, **over_seeds(claims)._asdict(), "interval": interval}
 
 
 def _difference(claims: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, Any]:
@@ -107,7 +113,10 @@ def _difference(claims: pd.DataFrame, baseline: pd.DataFrame) -> dict[str, Any]:
     differences = [estimate(own.value.to_numpy() - other.value.to_numpy(), own.weight) for own, other in shared]
     if not differences:
         return {"paired": NOT_PAIRED}
-    if len(differences) == 1:
+    seeds, baseline_seeds = _of_each_seed(claims), _of_each_seed(baseline)
+    if len(claims) == len(baseline) == 1 and len(seeds) == len(baseline_seeds) > 1:
+        difference, paired = estimate(np.subtract(seeds, baseline_seeds)), f"{len(seeds)} seeds"
+    elif len(differences) == 1:
         difference, paired = differences[0], f"{len(shared[0][0])} episodes of one seed"
     else:
         difference, paired = estimate([each.mean for each in differences]), f"{len(differences)} seeds"
@@ -124,7 +133,7 @@ def _notes(groups: Sequence[Group], claims: pd.DataFrame) -> Iterator[str]:
             yield f'"{group.label}" has {group.description}.'
         if any(run.record.get("stand_in") for run in group.runs):
             yield f'"{group.label}" ran on a stand-in, and not on the real data.'
-    for line, names in claims.groupby("line", sort=False).claim.unique().items():
+    for line, names in claims[claims.place.isna()].groupby("line", sort=False).claim.unique().items():
         if len(names) > 1:
             yield f"These claims are set side by side as {line}: {', '.join(names)}."
     for row in claims[claims.measured.isna()].itertuples():

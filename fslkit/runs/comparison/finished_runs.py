@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ def find(paths: Sequence[Path | str]) -> list[FinishedRun]:
             if folder in runs:
                 raise ValueError(f"The run in {_files.short(folder)} is given twice. Name each run once.")
             runs[folder] = _read(folder, name)
-    return list(runs.values())
+    return [part for run in runs.values() for part in _by_place(run)]
 
 
 def belongs_to_a_run(file: Path) -> bool:
@@ -93,6 +93,20 @@ def belongs_to_a_run(file: Path) -> bool:
     if any((folder / "run.json").exists() for folder in file.parents[:2]):  # figures/ is one level down
         return True
     return file.name.lower() in SUMMARIES and bool(_below(file.parent))
+
+
+def _by_place(run: FinishedRun) -> list[FinishedRun]:
+    """A run of several methods counts as one run for each method and task. Any other stays whole."""
+    placed = {claim: row for claim, row in run.record["claims"].items() if "place" in row}
+    methods = {row["place"]["method"] for row in placed.values()}
+    parts = []
+    for claim, row in placed.items():
+        task = dict(row["place"])
+        method = task.pop("method")
+        name = run.name if run.name and len(methods) == 1 else ", ".join(filter(None, [run.name, method]))
+        record = {"claims": {claim: row}, "data": [row["data"]], "settings": run.record["settings"] | task}
+        parts.append(replace(run, name=name, record=run.record | record))
+    return parts or [run]
 
 
 def _named(given: Path | str) -> tuple[str, Path]:

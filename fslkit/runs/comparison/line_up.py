@@ -18,8 +18,10 @@ def line_up(table: pd.DataFrame) -> pd.DataFrame:
     """The rows worth comparing, with a column `line` that is equal where they measure the same thing.
 
     `table` has a row for each `claim` of each `folder`. A shipped model that was scored by edited code stands beside
-    the same model in the other runs.
+    the same model in the other runs. Claims that have a `place` say themselves what they `measure`.
     """
+    if "place" in table and table.place.notna().all():
+        return table.assign(line=table.measure)
     stems = table.claim.map(lambda name: name.partition("@")[0]).astype(str)
     is_edited = table.claim == stems + EDITED
     is_shipped = ~table.claim.map(claims.is_own).astype(bool) & (table.claim != stems + RELEASED)

@@ -77,7 +77,7 @@ def _differences(paired: pd.DataFrame, escape: Callable[[str], str]) -> pd.DataF
     rows = []
     for row in paired.itertuples():
         difference, low, high = (f"{getattr(row, column):+.{row.digits}f}" for column in DIFFERENCE)
-        measured = ", ".join(filter(None, [row.data, "" if row.form in row.measure else row.form, row.measure]))
+        measured = ", ".join([*(part for part in (row.data, row.form) if part not in row.measure), row.measure])
         rows.append((escape(row.method), escape(measured), f"{difference} ({low}, {high})", row.paired))
     return pd.DataFrame(rows, columns=["Method", "Measured", "Difference (95% interval)", "Paired over"])
 
