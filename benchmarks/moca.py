@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 
 from fslkit import moca
-from fslkit.datasets import balls, streams
+from fslkit.datasets import balls, sinusoids, streams
 from fslkit.runs import machine
 
 LITERAL = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "literal.py"))
@@ -39,6 +39,16 @@ def lstm(length, literal=False, form=moca.LSTMLearner):
     model, x = form(), balls.simulate(*balls.random_starts(8, GENERATOR), length).float()
     moves = LITERAL["lstm_moves"] if literal else moca.predict_moves
     return lambda: F.mse_loss(moves(model, x, 0.01, GENERATOR), balls.BOX * x.diff(dim=1)).backward()
+
+
+def bounded(length, kind):
+    """A step of training through `run_filter`, with 20 hypotheses."""
+    if kind == "cnp":
+        model, x, y = moca.CNP(), 3 * torch.randn(1, length, 20), torch.randint(2, (1, length))
+    else:
+        model, batch = moca.curve_learner(6), sinusoids.sample(8, length, 0.1, GENERATOR)
+        x, y = batch.x, batch.y
+    return lambda: moca.run_filter(model, x, y, 0.1, GENERATOR, n_hypotheses=20).losses().mean().backward()
 
 
 def online(length):
@@ -61,6 +71,9 @@ CASES = {  # a name's builder, its arguments, and the number of timed runs
     "cnp": (cnp, [200], 5),
     "cnp_literal": (cnp, [200, True], 1),
     "cnp_2000": (cnp, [2000], 1),
+    "cnp_bounded_2000": (bounded, [2000, "cnp"], 1),
+    "alpaca_bounded_200": (bounded, [200, "alpaca"], 5),
+    "alpaca_bounded_2000": (bounded, [2000, "alpaca"], 3),
     "lstm": (lstm, [100], 5),
     "lstm_literal": (lstm, [100, True], 1),
     "lstm_rerun": (lstm, [100, False, moca.RerunLSTM], 1),
@@ -96,7 +109,7 @@ def main():
     for name in arguments.cases or CASES:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             results[name] = result = pool.apply(measure, (name, threads))
-        print(f"{name:14} {result['seconds']:8.3f} s, peak {result['peak_gb']:.2f} GB", flush=True)
+        print(f"{name:20} {result['seconds']:8.3f} s, peak {result['peak_gb']:.2f} GB", flush=True)
     seconds = {name: result["seconds"] for name, result in results.items()}
     timed_twins = [name for name in ("cnp", "lstm") if {name, f"{name}_literal"} <= seconds.keys()]
     speedup = {f"{name}_literal": round(seconds[f"{name}_literal"] / seconds[name], 1) for name in timed_twins}

@@ -205,10 +205,12 @@ def test_any_other_number_that_is_not_finite_is_refused_and_leaves_the_filter_as
 
 def test_online_takes_a_new_hazard_between_steps():
     online, one = moca.Online(alpaca(), 0.25, n_hypotheses=2), torch.ones(1).double()
-    for hazard, expected in [(0.25, [0.25, 0.75]), (0.5, [0.5, 0.5]), (0, [1])]:
+    for hazard, expected in [(0.25, [0.25, 0.75]), (0.5, [0.5, 0.5])]:
         online.hazard = hazard
         online.update(one, one)
         assert online.predict(one).weights.tolist() == pytest.approx(expected)
+    online.hazard = 0
+    assert online.update(one, one) > 0 and online.update(one, 100 * one) == 0
 
 
 SETTINGS = [

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fslkit.moca.filter import Predictive
-from fslkit.moca.layers import ModuleWithSettings
+from fslkit.moca.layers import ModuleWithSettings, with_width
 
 
 class ALPaCA(ModuleWithSettings):
@@ -39,7 +39,7 @@ class ALPaCA(ModuleWithSettings):
     def predict(self, states: Tensor, x: Tensor) -> Predictive:
         """Predictions are (stream, run_length, n_outputs, 2): the mean (CQ)ᵀφ and the variance (1 + φᵀCφ) · noise."""
         covariance, q = self._unpack(states)
-        phi = self.encoder(x)[:, None, :, None]  # a column, (stream, 1, n_features, 1)
+        phi = self._features(x)
         c_phi = covariance @ phi
         mean = (q * c_phi).sum(2)
         variance = (1 + (phi * c_phi).sum(2)) * self.noise
@@ -48,17 +48,22 @@ class ALPaCA(ModuleWithSettings):
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The Gaussian log density of y (stream, n_outputs), as (stream, run_length)."""
         mean, variance = predictions.unbind(-1)
+        y = with_width(y, self.q.shape[1], "label", "n_outputs")
         squared_error = (y[:, None] - mean).square()
         return -0.5 * (squared_error / variance + (2 * math.pi * variance).log()).sum(-1)
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """C ← C - Cφ(Cφ)ᵀ / (1 + φᵀCφ), by the Sherman-Morrison formula, and Q ← Q + φyᵀ."""
         covariance, q = self._unpack(states)
-        phi = self.encoder(x)[:, None, :, None]
+        phi = self._features(x)
         c_phi = covariance @ phi
         covariance = covariance - c_phi * c_phi.mT / (1 + (phi * c_phi).sum(2, keepdim=True))
         q = q + phi * y[:, None, None]
         return torch.cat([covariance, q], -1).flatten(2)
+
+    def _features(self, x: Tensor) -> Tensor:
+        """φ as a column, (stream, 1, n_features, 1)."""
+        return with_width(self.encoder(x), len(self.q), "encoded input", "n_features")[:, None, :, None]
 
     def _unpack(self, states: Tensor) -> list[Tensor]:
         """C (stream, run_length, n_features, n_features) and Q (stream, run_length, n_features, n_outputs)."""

@@ -68,7 +68,8 @@ class Learner(Protocol):
 class Trace(NamedTuple):
     """What the filter found. Beliefs are (stream, t, run_length), and -inf where the run length exceeds t.
 
-    The trace of a single point has no axis for t.
+    The trace of a single point has no axis for t. Where the hypotheses were bounded, the last axis holds those that
+    were kept, shortest first.
     """
 
     predictions: Tensor  # (stream, t, run_length, ...), and 0 where the run length exceeds t
@@ -89,6 +90,8 @@ class Trace(NamedTuple):
 
         A number is a sliding window, and 0 never adapts. The true run lengths (stream, t) give the oracle.
         """
+        if self.log_prior.shape[1] != self.log_prior.shape[2]:
+            raise ValueError("A window or an oracle needs every run length. Run the filter without `n_hypotheses`.")
         steps = torch.arange(self.log_prior.shape[1], device=self.log_prior.device)
         chosen = steps.minimum(torch.as_tensor(run_length, device=steps.device))
         one_hot = (chosen[..., None] == steps).to(self.log_prior)
@@ -147,15 +150,40 @@ class Filter:
             self.log_belief, self.states = log_next[:, 1:], states
         return Trace(predictive.predictions, log_y, log_prior, log_posterior)
 
+    def prune(self, n_hypotheses: int) -> Tensor:
+        """Keep the new task and the likeliest other runs, in their order. Returns their places (stream, hypothesis).
+
+        The runs that stay share out the belief of those that go, so the new task's is still the hazard.
+        """
+        new, old = self.log_belief[:, :1], self.log_belief[:, 1:]
+        likeliest = old.topk(n_hypotheses - 1).indices.sort().values
+        shared_out = old.gather(1, likeliest).log_softmax(1) + old.logsumexp(1, keepdim=True)
+        kept = F.pad(likeliest + 1, (1, 0))
+        self.log_belief = torch.cat([new, shared_out], 1)
+        self.states = self.states.gather(1, kept[..., None].expand(-1, -1, self.states.shape[2]))
+        return kept
+
 
 def run_filter(
-    learner: Learner, x: Tensor, y: Tensor, hazard: float | Tensor, generator: torch.Generator, step: Step = filter_step
+    learner: Learner,
+    x: Tensor,
+    y: Tensor,
+    hazard: float | Tensor,
+    generator: torch.Generator,
+    step: Step = filter_step,
+    n_hypotheses: int | None = None,
 ) -> Trace:
     """Filter streams of inputs and labels (stream, t, ...). A point whose label is NaN is predicted, and not learned.
 
-    It is differentiable throughout. To learn the hazard, pass the sigmoid of a parameter.
+    It is differentiable throughout. To learn the hazard, pass the sigmoid of a parameter. Time and memory grow with
+    the square of the length, or only with the length if `n_hypotheses` bounds the run lengths that are kept.
     """
     _check_hazard(hazard)
+    check_bound(n_hypotheses)
+    if x.ndim < 2 or x.shape[:2] != y.shape[:2]:
+        raise ValueError(
+            f"x and y must begin with the same (stream, t), but are {tuple(x.shape)} and {tuple(y.shape)}."
+        )
     n_streams, n_steps = x.shape[:2]
     labelled = [None] * n_steps
     if has_missing_label(x, y):
@@ -166,6 +194,8 @@ def run_filter(
     points = []
     for x_t, y_t, labelled_t in zip(x.unbind(1), y.unbind(1), labelled, strict=True):
         points.append(running.advance(learner.predict(running.states, x_t), x_t, y_t, labelled_t))
+        if n_hypotheses and running.log_belief.shape[1] > n_hypotheses:
+            running.prune(n_hypotheses)
 
     predictions, log_y, log_prior, log_posterior = zip(*points, strict=True)
     return Trace(
@@ -202,6 +232,11 @@ def has_missing_label(x: Tensor, y: Tensor | None) -> bool:
     return y is None or bool(y.isnan().any())
 
 
+def check_bound(n_hypotheses: int | None) -> None:
+    if n_hypotheses is not None and n_hypotheses < 2:
+        raise ValueError(f"n_hypotheses must be at least 2, an old task and a new one, not {n_hypotheses}.")
+
+
 def _check_hazard(hazard: float | Tensor) -> None:
     if not 0 < hazard < 1:
         raise ValueError(f"The hazard must lie between 0 and 1, not at {hazard}.")
@@ -215,6 +250,6 @@ def _column(hazard: float | Tensor, log_belief: Tensor) -> Tensor:
 
 
 def _stack(steps: tuple[Tensor, ...], fill: float) -> Tensor:
-    """From each step's (stream, t + 1, ...) to (stream, t, run_length, ...)."""
-    later_axes = (0, 0) * (steps[0].ndim - 2)
-    return torch.stack([F.pad(each, (*later_axes, 0, len(steps) - each.shape[1]), value=fill) for each in steps], 1)
+    """From each step's (stream, hypothesis, ...) to (stream, t, hypothesis, ...). The last step has the most."""
+    later_axes, most = (0, 0) * (steps[0].ndim - 2), steps[-1].shape[1]
+    return torch.stack([F.pad(each, (*later_axes, 0, most - each.shape[1]), value=fill) for each in steps], 1)

@@ -1,4 +1,4 @@
-"""What the learners are built from: a stack of layers, and a module that saves its settings with its weights."""
+"""What the learners are built from: a stack of layers, a check of shapes, and a module that saves its settings."""
 
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,16 @@ def mlp(*widths: int) -> nn.Sequential:
     for n_in, n_out in pairwise(widths):
         layers += [nn.Linear(n_in, n_out), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+def with_width(points: Tensor, width: int, what: str, setting: str) -> Tensor:
+    """The points of a batch of streams (stream, width), once they are known to have that shape."""
+    if points.shape[1:] != (width,):
+        raise ValueError(
+            f"Each point's {what} must have the shape ({width},), since {setting}={width}. "
+            f"Got {tuple(points.shape[1:])}."
+        )
+    return points
 
 
 class ModuleWithSettings(nn.Module):

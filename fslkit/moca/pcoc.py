@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fslkit.moca.filter import Predictive
-from fslkit.moca.layers import ModuleWithSettings
+from fslkit.moca.layers import ModuleWithSettings, with_width
 
 
 class PCOC(ModuleWithSettings):
@@ -41,7 +41,7 @@ class PCOC(ModuleWithSettings):
         """Predictions are log-probabilities (stream, run_length, n_way)."""
         n_way, n_features = self.q.shape
         q, precision, count = states.unflatten(2, (n_way, -1)).split([n_features, 1, 1], -1)
-        z = self.encoder(x)[:, None, None]
+        z = with_width(self.encoder(x), n_features, "encoded input", "n_features")[:, None, None]
 
         # Each class's posterior predictive is p(z | y) = N(q/Λ, 1/Λ + noise).
         variance = 1 / precision + self.noise
@@ -55,6 +55,8 @@ class PCOC(ModuleWithSettings):
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The log-probability of the true class y (stream,), as (stream, run_length)."""
+        if y.ndim != 1:
+            raise ValueError(f"Each point's label must be one class number, but has the shape {tuple(y.shape[1:])}.")
         return predictions.take_along_dim(y.long()[:, None, None], -1)[..., 0]
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
