@@ -281,16 +281,21 @@ def restore(
 
 def prepare(characters: Classes, recipe: Recipe) -> Splits:
     """Split drawings (ink 0, paper 1) or photographs, and give them the recipe's form."""
-    if recipe.split == "own":
-        splits = split_own(characters, recipe.n_way)
-    else:
-        splits = split_characters(characters, recipe.split)
+    return Splits(*(_formed(classes, recipe) for classes in _split(characters, recipe)))
 
-    def formed(split: Classes) -> Classes:
-        parts = [in_form(examples, recipe) for examples in split.examples.split(_CLASSES_AT_ONCE)]
-        return replace(split, examples=torch.cat(parts))
 
-    return Splits(*map(formed, splits))
+def prepare_test(characters: Classes, recipe: Recipe) -> Classes:
+    """The test classes of `prepare`, without the work on the others."""
+    return _formed(_split(characters, recipe).test, recipe)
+
+
+def _split(characters: Classes, recipe: Recipe) -> Splits:
+    return split_own(characters, recipe.n_way) if recipe.split == "own" else split_characters(characters, recipe.split)
+
+
+def _formed(classes: Classes, recipe: Recipe) -> Classes:
+    parts = [in_form(examples, recipe) for examples in classes.examples.split(_CLASSES_AT_ONCE)]
+    return replace(classes, examples=torch.cat(parts))
 
 
 def in_form(images: Tensor, recipe: Recipe) -> Tensor:

@@ -46,17 +46,13 @@ for name in "$@"; do
         cp "$run/scores.pt" results/scores/maml_sinusoid.pt
         continue
     fi
-    if [ "$name" = rivals ]; then
-        for data in omniglot cifar-fs; do
-            fslkit run maml_rivals --profile full -p dataset $data --out results/runs/rivals.$data
-            run=results/runs/rivals.$data/maml_rivals
-            for file in "$run"/weights/*.seed0.pt; do
-                cp "$file" "weights/maml/rivals/$(basename "$file" .seed0.pt).pt"
-            done
-            cp "$run/scores.pt" results/scores/maml_rivals.$data.pt
-        done
+    case $name in rivals.*)  # such as rivals.cifar-fs.protonet
+        model=${name#rivals.}
+        fslkit run maml_rivals --profile full -p dataset "${model%.*}" -p methods "${model#*.}" --out "results/runs/$name"
+        cp "results/runs/$name/maml_rivals/weights/$model.seed0.pt" "weights/maml/rivals/$model.pt"
+        cp "results/runs/$name/maml_rivals/scores.pt" "results/scores/maml_$name.pt"
         continue
-    fi
+    esac
     case $name in scores.*)  # such as scores.20w1s: the stored scores of a shipped study model
         form=${name#scores.}
         shots=${form#*w}
