@@ -46,10 +46,11 @@ for name in "$@"; do
         cp "$run/scores.pt" results/scores/maml_sinusoid.pt
         continue
     fi
-    case $name in rivals.*)  # such as rivals.cifar-fs.protonet
-        model=${name#rivals.}
-        fslkit run maml_rivals --profile full -p dataset "${model%.*}" -p methods "${model#*.}" --out "results/runs/$name"
-        cp "results/runs/$name/maml_rivals/weights/$model.seed0.pt" "weights/maml/rivals/$model.pt"
+    case $name in rivals.*)  # rivals.omniglot or rivals.cifar-fs
+        fslkit run maml_rivals --profile full -p dataset "${name#rivals.}" --out "results/runs/$name"
+        for file in "results/runs/$name"/maml_rivals/weights/*.seed0.pt; do
+            cp "$file" "weights/maml/rivals/$(basename "$file" .seed0.pt).pt"
+        done
         cp "results/runs/$name/maml_rivals/scores.pt" "results/scores/maml_$name.pt"
         continue
     esac
