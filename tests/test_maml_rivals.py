@@ -22,6 +22,7 @@ from fslkit.runs import parameters, storage
 
 METHODS = ["maml", "fomaml", "metasgd", "reptile", "anil", "protonet", "simpleshot"]
 BRIEF = dict(profile="smoke", n_shot=[1], search_seconds=0)
+EIGHTH = "MY_RIVALS = {}", 'MY_RIVALS = {"mine": Rival("Mine", lambda m, e: 2 * protonet(m, e), "scale", (0.1,))}'
 
 
 @pytest.fixture(autouse=True)
@@ -156,8 +157,7 @@ def test_the_search_takes_the_best_candidate_on_the_validation_classes():
 
 def test_an_eighth_method_is_one_function_and_leaves_the_shipped_rows_alone(monkeypatch):
     monkeypatch.setattr(compare, "_plot", lambda *_: None)
-    eighth = 'MY_RIVALS = {"mine": Rival("Mine", lambda m, e: 2 * protonet(m, e), "scale", (0.1,), n_way=5)}'
-    session = scored(("MY_RIVALS = {}", eighth), methods="mine")
+    session = scored(EIGHTH, methods="mine")
     results = session["results"].set_index("claim")
     assert list(results.index) == [*(f"rivals.omniglot.{m}.5w1s" for m in METHODS), "rivals.omniglot.mine.5w1s@smoke"]
     gap = results["mean"].iloc[-1] - results["mean"].iloc[0]
@@ -176,13 +176,24 @@ def test_a_misspelt_method_is_refused_before_any_training(tmp_path):
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
-def test_a_folder_of_photographs_trains_all_seven(tmp_path, generator):
+@pytest.mark.parametrize(("dataset", "message"), [("cifar10", "cifar-fs"), ("mini-imagenet", "Put your copy in")])
+def test_a_data_set_that_is_not_there_says_what_to_do(dataset, message, tmp_path, monkeypatch):
+    (tmp_path / "data/mini-imagenet").mkdir(parents=True)
+    monkeypatch.setenv("FSLKIT_DATA", str(tmp_path / "data"))
+    with pytest.raises((ValueError, OSError), match=message):
+        scored(dataset=dataset)
+
+
+def test_a_folder_of_photographs_trains_all_seven_and_only_an_eighth_is_an_edit(tmp_path, generator):
     for label, number in itertools.product(range(15), range(6)):
         (tmp_path / f"photos/{label}").mkdir(parents=True, exist_ok=True)
         pixels = torch.randint(256, (16, 16, 3), generator=generator, dtype=torch.uint8)
         Image.fromarray(pixels.numpy()).resize((64, 64), Image.Resampling.BICUBIC).save(f"photos/{label}/{number}.png")
-    results = scored(dataset="photos", size=16)["results"]
-    assert list(results.claim) == [f"rivals.own.{method}.5w1s@smoke" for method in METHODS]
+    session = scored(EIGHTH, dataset="photos", size=16)
+    results = session["results"]
+    assert list(results.claim) == [f"rivals.own.{method}.5w1s@smoke" for method in [*METHODS, "mine"]]
+    assert list(results.label[-2:]) == ["SimpleShot", "Mine"] and set(results.data) == {"photos"}
+    assert list(session["run"].claims_table().verdict == "none: your edit") == [False] * 7 + [True]
 
 
 def test_every_copy_of_cifar_fs_gives_the_same_images(monkeypatch):

@@ -56,6 +56,11 @@ def _outputs(path: Path) -> list[Path]:
 
 def _plot(comparison: Comparison, beside: Path) -> None:
     table = comparison.table.assign(heading=text.headings(comparison.table), scores=comparison.scores)
+    tasks = comparison.places.data + comparison.places.form
+    if tasks.nunique() > 1:  # where a panel has one task, its rows need not repeat that
+        table["setting"] = table.setting.where(
+            tasks.groupby(table.claim).transform("nunique") > 1, comparison.places.method
+        )
     figure = side_by_side.means_and_differences(table.head(_MOST_PLOTTED))
     for suffix in _PLOT_FORMATS:
         with _files.atomic(beside.with_suffix(suffix)) as draft, matplotlib.rc_context({"pdf.fonttype": _TRUETYPE}):

@@ -42,6 +42,11 @@ def survey(folder: Path | str) -> tuple[int, bool]:
     """The size of a folder's smallest class, and whether its images look like photographs and not drawings."""
     if _is_benchmark(folder):
         return _N_IN_ITS_CLASS, True
+    if not Path(folder).expanduser().is_dir():
+        raise NotADirectoryError(
+            f"{folder} is not a folder. Give one that holds a folder of images for each class, or one of the names "
+            f"omniglot, {', '.join(BENCHMARKS)}."
+        )
     classes = _find_classes(Path(folder).expanduser()).values()
     return min(map(len, classes)), user_images.look_like_photographs([path for paths in classes for path in paths])
 
@@ -65,12 +70,12 @@ def _load_benchmark(name: str, size: int, n_needed: int) -> Classes:
     parts = ("base", "val", "novel")
     if name == "cifar-fs":
         splits = [cifar_fs.load_cifar_fs(part) for part in parts]
-    elif folder := sources.find(name):
+    elif (folder := sources.find(name)) and user_images._images_in(folder):
         splits = [mini_imagenet.load_mini_imagenet(folder, part, size=size) for part in parts]
     else:
         raise ValueError(
-            "mini-ImageNet cannot be downloaded, under ImageNet's terms. Put your copy in DIR/mini-imagenet, and set "
-            "FSLKIT_DATA=DIR."
+            "mini-ImageNet cannot be downloaded, under ImageNet's terms. Put your copy in DIR/mini-imagenet, with a "
+            "folder of images for each WordNet id, and set FSLKIT_DATA=DIR."
         )
 
     n_examples = min(split.examples.shape[1] for split in splits)  # a copy may hold only a part of the base classes
