@@ -114,7 +114,6 @@ def test_a_point_of_the_wrong_shape_is_refused_by_name_and_changes_nothing(gener
     alpaca, pcoc, x = moca.ALPaCA(nn.Identity(), 3), moca.PCOC(nn.Identity(), 3, n_way=2), torch.ones(4, 5, 3)
     for learner, inputs, labels, message in [
         (alpaca, x, x[..., :2], r"label must have the shape \(1,\), since n_outputs=1. Got \(2,\)"),
-        (alpaca, x, x[..., 0], r"label must have the shape \(1,\).* Got \(\)"),
         (alpaca, x[..., :2], x[..., :1], r"input must have the shape \(3,\), since n_features=3"),
         (alpaca, x, x[:, 1:, :1], r"are \(4, 5, 3\) and \(4, 4, 1\)"),
         (pcoc, x[..., :1], x[..., 0], r"input must have the shape \(3,\)"),
@@ -122,6 +121,8 @@ def test_a_point_of_the_wrong_shape_is_refused_by_name_and_changes_nothing(gener
     ]:
         with pytest.raises(ValueError, match=message):
             moca.run_filter(learner, inputs, labels, 0.1, generator)
+    y = torch.randn(4, 5, 1)
+    torch.testing.assert_close(*(moca.run_filter(alpaca, x, each, 0.1, generator) for each in (y, y[..., 0])))
 
 
 def test_a_file_of_another_kind_is_neither_loaded_nor_replaced(tmp_path):

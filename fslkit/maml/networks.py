@@ -41,21 +41,11 @@ class Block(nn.Module):
             maps = self._folded(images, n_support)
         else:
             maps = F.conv2d(images, self.weight, stride=self.stride, padding=self.padding)
-            maps = self._normalise(maps, n_support)
+            maps = maps.to(self.scale.dtype)  # in full precision, even after a bfloat16 product
+            maps = _batch_norm(maps, self.scale, self.shift, n_support, self.epsilon)
         if self.pool:
             maps = F.max_pool2d(maps, 2)  # it commutes with the ReLU, and pooling first is cheaper
         return F.relu(maps)
-
-    def _normalise(self, maps: Tensor, n_support: int | None) -> Tensor:
-        """Batch norm of (image, channel, h, w): γ · (maps - mean) / √(variance + ε) + β."""
-        maps = maps.to(self.scale.dtype)  # statistics in full precision, even after a bfloat16 product
-        if n_support is None:
-            return F.batch_norm(maps, None, None, self.scale, self.shift, training=True, eps=self.epsilon)
-        mean = maps[:n_support].mean((0, 2, 3), keepdim=True)
-        variance = (maps[:n_support] - mean).square().mean((0, 2, 3), keepdim=True)
-        gain = self.scale[:, None, None] * torch.rsqrt(variance + self.epsilon)
-        bias = self.shift[:, None, None] - gain * mean
-        return torch.addcmul(bias, maps, gain)
 
     def _folded(self, images: Tensor, n_support: int | None) -> Tensor:
         """Convolution and batch norm as one product, for one input channel.
@@ -150,7 +140,7 @@ class FourBlocks(nn.Module):
                 mean, variance = self.get_buffer(f"mean{block}"), self.get_buffer(f"variance{block}")
                 maps = F.batch_norm(maps, mean, variance, scale, shift, self.training, eps=EPSILON)
             else:
-                maps = _batch_norm(maps, scale, shift, n_support)
+                maps = _batch_norm(maps, scale, shift, n_support if n_support < len(maps) else None)
             maps = F.relu(maps)
         side = maps.shape[-1]  # dividing by it gives the features about one length, at any size of image
         return maps.flatten(1).to(images.dtype) / side
@@ -158,7 +148,7 @@ class FourBlocks(nn.Module):
 
 def _batch_norm(maps: Tensor, scale: Tensor, shift: Tensor, n_support: int | None, epsilon: float = EPSILON) -> Tensor:
     """γ · (maps - mean) / √(variance + ε) + β, by the statistics of the first `n_support` maps, or of all."""
-    if n_support is None or n_support == len(maps):
+    if n_support is None:
         return F.batch_norm(maps, None, None, scale, shift, training=True, eps=epsilon)
     support = maps[:n_support].to(scale.dtype)
     mean = support.mean((0, 2, 3), keepdim=True)

@@ -48,8 +48,7 @@ class ALPaCA(ModuleWithSettings):
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
         """The Gaussian log density of y (stream, n_outputs), as (stream, run_length)."""
         mean, variance = predictions.unbind(-1)
-        y = with_width(y, self.q.shape[1], "label", "n_outputs")
-        squared_error = (y[:, None] - mean).square()
+        squared_error = (self._labels(y)[:, None] - mean).square()
         return -0.5 * (squared_error / variance + (2 * math.pi * variance).log()).sum(-1)
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
@@ -58,12 +57,15 @@ class ALPaCA(ModuleWithSettings):
         phi = self._features(x)
         c_phi = covariance @ phi
         covariance = covariance - c_phi * c_phi.mT / (1 + (phi * c_phi).sum(2, keepdim=True))
-        q = q + phi * y[:, None, None]
+        q = q + phi * self._labels(y)[:, None, None]
         return torch.cat([covariance, q], -1).flatten(2)
 
     def _features(self, x: Tensor) -> Tensor:
         """φ as a column, (stream, 1, n_features, 1)."""
         return with_width(self.encoder(x), len(self.q), "encoded input", "n_features")[:, None, :, None]
+
+    def _labels(self, y: Tensor) -> Tensor:
+        return with_width(y, self.q.shape[1], "label", "n_outputs")
 
     def _unpack(self, states: Tensor) -> list[Tensor]:
         """C (stream, run_length, n_features, n_features) and Q (stream, run_length, n_features, n_outputs)."""

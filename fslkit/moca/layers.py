@@ -16,13 +16,14 @@ def mlp(*widths: int) -> nn.Sequential:
 
 
 def with_width(points: Tensor, width: int, what: str, setting: str) -> Tensor:
-    """The points of a batch of streams (stream, width), once they are known to have that shape."""
-    if points.shape[1:] != (width,):
+    """The points of a batch of streams as (stream, width). A lone number needs no axis of its own."""
+    columns = points[:, None] if points.ndim == 1 else points
+    if columns.shape[1:] != (width,):
         raise ValueError(
             f"Each point's {what} must have the shape ({width},), since {setting}={width}. "
             f"Got {tuple(points.shape[1:])}."
         )
-    return points
+    return columns
 
 
 class ModuleWithSettings(nn.Module):
