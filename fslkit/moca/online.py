@@ -59,7 +59,7 @@ class Online(Filter):
         log_posterior = point.log_posterior[0]
         switch_probability = log_posterior.exp().where(self._run_lengths == 0, 0).sum()
 
-        self.run_length = int(self._run_lengths[log_posterior.argmax()])
+        self.run_length = int(self._run_lengths[log_posterior.argmax(0, keepdim=True)])
 
         n_new = self.log_belief.shape[1] - len(log_posterior)  # 1, or 0 at a hazard of 0
         self._run_lengths = F.pad(self._run_lengths + 1, (n_new, 0))
