@@ -1,6 +1,6 @@
 """Time a MOCA training step beside its literal form, and the online filter at two lengths.
 
-    python benchmarks/moca.py [CASE ...] [--threads 1]
+    python benchmarks/moca.py [CASE ...] [--threads 1] [--bound]
 
 The literal forms are the tests' own, in tests/literal.py. The literal LSTM takes up to a minute and several GB, so
 each literal form runs once, and the kit's figure is the median of five. Every case has a fresh process, so that its
@@ -22,7 +22,7 @@ import torch.nn.functional as F
 
 from fslkit import moca
 from fslkit.datasets import balls, sinusoids, streams
-from fslkit.runs import machine
+from fslkit.runs import claims, machine, storage
 
 LITERAL = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "literal.py"))
 GENERATOR = torch.Generator().manual_seed(0)
@@ -67,6 +67,22 @@ def online(length):
     return run
 
 
+@torch.no_grad()
+def print_cost_of_the_bound(n_streams=100, length=400):
+    """How much 20 hypotheses raise the shipped sinusoid model's loss, on the same streams."""
+    weights = storage.shipped_weights("moca/sinusoid/alpaca")
+    learner = moca.curve_learner(weights.about["n_features"])
+    learner.load_state_dict(weights.state)
+    for hazard in (0.1, 0.01):
+        batch = sinusoids.sample(n_streams, length, hazard, GENERATOR)
+        exact, bound = (
+            moca.run_filter(learner, batch.x, batch.y, hazard, GENERATOR, n_hypotheses=n).losses().mean(1)
+            for n in (None, 20)
+        )
+        rise = "{:.3f}% ({:.3f} to {:.3f})".format(*claims.estimate(100 * (bound - exact) / exact.mean()))
+        print(f"At a hazard of {hazard}, the bound raises a loss of {exact.mean():.3f} by {rise}.")
+
+
 CASES = {  # a name's builder, its arguments, and the number of timed runs
     "cnp": (cnp, [200], 5),
     "cnp_literal": (cnp, [200, True], 1),
@@ -101,9 +117,12 @@ def measure(name, threads):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--bound", action="store_true", help="time nothing, and show what the bound does to the loss")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     arguments, results = parser.parse_args(), {}
     threads = arguments.threads
+    if arguments.bound:
+        return print_cost_of_the_bound()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
     for name in arguments.cases or CASES:

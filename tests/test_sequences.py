@@ -105,9 +105,9 @@ def test_bad_sequences_are_refused_by_name(pairs, message):
 
 def test_a_point_of_the_wrong_shape_is_refused_by_name_and_changes_nothing(generator):
     online = moca.Online(briefly([(X, Y)]), 0.1)
-    with pytest.raises(ValueError, match=r"trained on 2 targets a point, and got the shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"target must have the shape \(2,\), since n_targets=2. Got \(3,\)"):
         online.update([1.0], [1.0, 2.0, 3.0])
-    with pytest.raises(ValueError, match=r"trained on 1 inputs a point, and got the shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"input must have the shape \(1,\), since n_inputs=1. Got \(2,\)"):
         online.predict([1.0, 2.0])
     assert online.update(1.0, [1.0, 2.0]) == 1
 

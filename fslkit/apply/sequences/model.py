@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fslkit import _files
 from fslkit.moca import ALPaCA, Predictive, filter_step, run_filter
 from fslkit.moca.filter import Step
-from fslkit.moca.layers import mlp
+from fslkit.moca.layers import mlp, with_width
 from fslkit.runs import storage
 
 _WIDTH = 64  # of the encoder's hidden layers
@@ -57,17 +57,17 @@ class Model(nn.Module):
 
     def predict(self, states: Tensor, x: Tensor) -> Predictive:
         """Predictions are (stream, run_length, n_targets, 2): a mean and a variance, in the targets' units."""
-        features, centre = self._encode(self._point(x, "n_inputs"))
+        features, centre = self._encode(self._inputs(x))
         mean, variance = self.alpaca.predict(states, features).predictions.unbind(-1)
         deviation = self._deviation()
         return Predictive(torch.stack([centre[:, None] + deviation * mean, deviation**2 * variance], -1), states)
 
     def log_likelihood(self, predictions: Tensor, y: Tensor) -> Tensor:
-        return self.alpaca.log_likelihood(predictions, self._point(y, "n_targets"))
+        return self.alpaca.log_likelihood(predictions, self._targets(y))
 
     def update(self, states: Tensor, x: Tensor, y: Tensor) -> Tensor:
-        features, centre = self._encode(self._point(x, "n_inputs"))
-        return self.alpaca.update(states, features, (self._point(y, "n_targets") - centre) / self._deviation())
+        features, centre = self._encode(self._inputs(x))
+        return self.alpaca.update(states, features, (self._targets(y) - centre) / self._deviation())
 
     def losses(self, x: Tensor, y: Tensor, n_hypotheses: int | None = None, step: Step = filter_step) -> Tensor:
         """-log p(y_t | x_t and all earlier points) as (stream, t), for x and y as (stream, t, column).
@@ -92,15 +92,11 @@ class Model(nn.Module):
         # ALPaCA's prior is a multiple of the noise. This keeps it as broad while the noise is learned.
         return features / self.log_deviation.mean().exp(), self.y_mean + self.y_scale * centre
 
-    def _point(self, values: Tensor, size: str) -> Tensor:
-        """One point of each stream, as (stream, column). A lone column needs no axis."""
-        columns = values[:, None] if values.ndim == 1 else values
-        if columns.shape[1:] != (self.sizes[size],):
-            raise ValueError(
-                f"This model was trained on {self.sizes[size]} {size.removeprefix('n_')} a point, and got the shape "
-                f"{tuple(values.shape[1:])}. Give it one row at a time, with the columns that it was trained on."
-            )
-        return columns.double()
+    def _inputs(self, x: Tensor) -> Tensor:
+        return with_width(x, self.sizes["n_inputs"], "input", "n_inputs").double()
+
+    def _targets(self, y: Tensor) -> Tensor:
+        return with_width(y, self.sizes["n_targets"], "target", "n_targets").double()
 
 
 def save(model: Model, path: Path | str) -> None:
