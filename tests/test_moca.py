@@ -137,6 +137,22 @@ def level_shifts(n, hazard=0.1):
     return torch.ones(1, n, 1).double(), (torch.randn(n + 1)[tasks] + 0.5 * torch.randn(n)).double().view(1, n, 1)
 
 
+def test_a_hazard_for_each_point_gives_the_plain_filter_if_it_is_constant_and_the_oracle_if_it_is_certain():
+    batch, learner = sinusoids.sample(3, 30, 0.2, seeded()), moca.curve_learner(4)
+
+    def trace(hazard):
+        return moca.run_filter(learner, batch.x, batch.y, hazard, seeded())
+
+    torch.testing.assert_close(trace(torch.full((3, 30), 0.2)), trace(0.2))
+    both = trace((batch.run_length == 0).float()).losses(), trace(0.2).given(batch.run_length).losses()
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(each.mean(), [*learner.encoder.parameters()]) for each in both))
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        trace(torch.full((3, 30), 1.5))
+    with pytest.raises(ValueError, match=r"must have the shape \(3, 30\)"):
+        trace(torch.full((3, 29), 0.5))
+
+
 def test_the_hazard_can_be_learned():
     learner, (x, y) = alpaca(), level_shifts(12)
 

@@ -175,16 +175,17 @@ def run_filter(
 ) -> Trace:
     """Filter streams of inputs and labels (stream, t, ...). A point whose label is NaN is predicted, and not learned.
 
-    It is differentiable throughout. To learn the hazard, pass the sigmoid of a parameter. Time and memory grow with
-    the square of the length, or only with the length if `n_hypotheses` bounds the run lengths that are kept.
+    It is differentiable throughout. To learn the hazard, pass the sigmoid of a parameter. A hazard (stream, t) gives
+    each point its own chance of starting a task, which is 1 at a known switch. Time and memory grow with the square of
+    the length, or only with the length if `n_hypotheses` bounds the run lengths that are kept.
     """
-    _check_hazard(hazard)
     check_bound(n_hypotheses)
     if x.ndim < 2 or x.shape[:2] != y.shape[:2]:
         raise ValueError(
             f"x and y must begin with the same (stream, t), but are {tuple(x.shape)} and {tuple(y.shape)}."
         )
     n_streams, n_steps = x.shape[:2]
+    next_hazards = _next_hazards(hazard, n_streams, n_steps)
     labelled = [None] * n_steps
     if has_missing_label(x, y):
         labelled = list(~y.isnan().reshape(n_streams, n_steps, -1).any(2).T)
@@ -192,7 +193,8 @@ def run_filter(
 
     running = Filter(learner, n_streams, hazard, generator, step)
     points = []
-    for x_t, y_t, labelled_t in zip(x.unbind(1), y.unbind(1), labelled, strict=True):
+    for x_t, y_t, labelled_t, next_hazard in zip(x.unbind(1), y.unbind(1), labelled, next_hazards, strict=True):
+        running.hazard = next_hazard
         points.append(running.advance(learner.predict(running.states, x_t), x_t, y_t, labelled_t))
         if n_hypotheses and running.log_belief.shape[1] > n_hypotheses:
             running.prune(n_hypotheses)
@@ -240,6 +242,16 @@ def check_bound(n_hypotheses: int | None) -> None:
 def _check_hazard(hazard: float | Tensor) -> None:
     if not 0 < hazard < 1:
         raise ValueError(f"The hazard must lie between 0 and 1, not at {hazard}.")
+
+
+def _next_hazards(hazard: float | Tensor, n_streams: int, n_steps: int) -> list[float | Tensor]:
+    """For each point, the chance that the one after it starts a task."""
+    if not isinstance(hazard, Tensor) or hazard.ndim < 2:
+        _check_hazard(hazard)
+        return [hazard] * n_steps
+    if hazard.shape != (n_streams, n_steps) or not ((hazard >= 0) & (hazard <= 1)).all():
+        raise ValueError(f"Hazards for each point must have the shape {n_streams, n_steps}, and lie between 0 and 1.")
+    return list(hazard.roll(-1, 1).split(1, 1))  # nothing reads the last
 
 
 def _column(hazard: float | Tensor, log_belief: Tensor) -> Tensor:
