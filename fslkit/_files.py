@@ -37,6 +37,7 @@ READING_ORDER = (
     "moca_sinusoid",
     "moca_classification",
     "moca_bouncing_balls",
+    "moca_images",
     "firth_features",
 )
 UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError)  # how torch.load meets a bad file

@@ -93,6 +93,7 @@ def draw_nothing(monkeypatch):
     monkeypatch.setattr(videos, "balls", lambda *_, **__: b"")
     monkeypatch.setattr(videos, "band", lambda *_, **__: b"")
     monkeypatch.setattr(videos, "of_figures", lambda *_, **__: b"")
+    monkeypatch.setattr(videos, "step_by_step", lambda *_, **__: b"")
     monkeypatch.setattr(display, "video", lambda *_: None)
 
 

@@ -1,6 +1,7 @@
 """Downloads and caches, against servers on loopback."""
 
 import errno
+import gzip
 import hashlib
 import http.server
 import io
@@ -23,7 +24,7 @@ from huggingface_hub import constants as hub_constants
 from test_datasets import png, write_zip
 
 from fslkit import _files
-from fslkit.datasets import backbones, cifar_fs, downloads, omniglot, sources
+from fslkit.datasets import backbones, cifar_fs, digits, downloads, omniglot, sources
 
 CONTENT = bytes(2_500_000)
 SHA256 = hashlib.sha256(CONTENT).hexdigest()
@@ -259,6 +260,27 @@ def test_omniglot_downloads_and_keeps_nothing_of_a_bad_download(server, no_data,
     assert omniglot.load_characters("omniglot").names == ("background/c", "evaluation/c")
     monkeypatch.setenv("FSLKIT_OFFLINE", "1")
     assert not omniglot.load_characters("auto").stand_in
+
+
+def test_mnist_is_downloaded_once_and_a_damaged_or_other_file_is_named(server, no_data, monkeypatch):
+    labels = [*range(10), *range(10), 7]
+    contents = {"images": bytes(16) + bytes(np.repeat(range(21), 784).tolist()), "labels": bytes([0] * 8 + labels)}
+    files = {name: contents[name.split("-")[1]] for name in digits._MNIST_MD5}
+    for name, content in files.items():
+        (server.folder / name).write_bytes(gzip.compress(content))
+    packed = [(name, hashlib.md5((server.folder / name).read_bytes()).hexdigest()) for name in files]
+    monkeypatch.setattr(torchvision.datasets.MNIST, "resources", packed)
+    monkeypatch.setattr(digits, "_MNIST_MD5", {name: hashlib.md5(each).hexdigest() for name, each in files.items()})
+    monkeypatch.setattr(digits, "_MNIST_URL", f"{server.url}/")
+
+    train, _ = digits.load_mnist()
+    assert train.examples.shape == (10, 2, 1, 28, 28) and train.examples[7, :, 0, 0, 0].tolist() == [7, 17]
+    monkeypatch.setenv("FSLKIT_OFFLINE", "1")
+    kept = no_data / "mnist" / "t10k-labels-idx1-ubyte.gz"
+    for wrong in (kept.read_bytes()[:-9], b"text", gzip.compress(contents["labels"][::-1])):
+        kept.write_bytes(wrong)
+        with pytest.raises(ValueError, match=f"{kept.name} is damaged"):
+            digits.load_mnist()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The three MOCA notebooks: the step on the page is what runs, and every parameter acts."""
+"""The MOCA notebooks: the step on the page is what runs, and every parameter acts."""
 
 import json
 from contextlib import suppress
@@ -17,6 +17,7 @@ SMALL = {  # the values that every run of a notebook starts from, to keep it sho
     "moca_sinusoid": dict(test_hazards=[0.1]),
     "moca_classification": dict(hazard=[0.1], window=[3]),
     "moca_bouncing_balls": dict(),
+    "moca_images": dict(dataset="mini", test_hazards=[0.1], length=10),
 }
 OTHER_VALUES = {
     "moca_sinusoid": dict(
@@ -24,12 +25,16 @@ OTHER_VALUES = {
         **dict(batch_size=3, length=5, lr=0.1, n_steps=1, n_test=3),
     ),
     "moca_classification": dict(
-        dict(dataset="omniglot", hazard=[0.3], window=[2], n_seeds=2, n_steps=1, seed=1),
+        dict(hazard=[0.3], window=[2], n_seeds=2, n_steps=1, seed=1),
         **dict(batch_size=2, lr=0.1, drop_at=0.5, longest=120, n_repeats=3),
     ),
     "moca_bouncing_balls": dict(
         dict(repaired=True, rerun=True, output="tanh", hazard=0.3, n_seeds=2, n_steps=1, n_frames=5, seed=1),
         **dict(lr=0.1, drop_at=0.5, batch_size=2, best_steps=1, n_repeats=2),
+    ),
+    "moca_images": dict(
+        dict(dataset="omniglot", rules=["oracle"], n_steps=1, seed=1, hazard=0.3, test_hazards=[0.3]),
+        **dict(n_seeds=2, n_test=3, length=5, batch_size=2, lr=0.1, n_features=4),
     ),
 }
 CONDITIONING = "log_posterior = (log_prior + log_y).log_softmax(1)"
@@ -140,6 +145,7 @@ def test_the_pages_step_equals_the_packages(name, runs):
         ("moca_sinusoid", ["moca.sinusoid.alpaca"], ["moca.sinusoid.bayes"]),
         ("moca_classification", ["moca.cnp.hazard_0.1"], ["moca.cnp.oracle"]),
         ("moca_bouncing_balls", ["moca.balls.moca", "moca.balls.best"], ["moca.balls.baseline"]),
+        ("moca_images", ["moca.mini.moca"], ["moca.mini.oracle", "moca.mini.window_10"]),
     ],
 )
 def test_dropping_the_conditioning_step_changes_training_and_scoring_and_is_marked(name, filtered, unfiltered, runs):
@@ -192,6 +198,7 @@ def test_the_pictures_follow_the_edit_too(runs):
         ("moca_sinusoid", ("spread=15)", "spread=1)")),
         ("moca_classification", ("point_losses.sum().backward()", "(-point_losses.sum()).backward()")),
         ("moca_bouncing_balls", ("errors.mean((0, 2)).sum()", "errors.sqrt().sum()")),
+        ("moca_images", ("loss.backward()", "(-loss).backward()")),
     ],
 )
 def test_an_edit_to_training_marks_your_rows_and_leaves_the_shipped_ones(name, edit, runs):
@@ -199,7 +206,7 @@ def test_an_edit_to_training_marks_your_rows_and_leaves_the_shipped_ones(name, e
     assert usual.keys() == edited.keys()
     assert all(edited[claim]["measured"] == usual[claim]["measured"] for claim in usual if "@smoke" not in claim)
     assert not any(row["edited"] for claim, row in edited.items() if "@smoke" not in claim)
-    assert next(iter(edited.values()))["edited"]
+    assert next(row for claim, row in edited.items() if "@smoke" in claim)["edited"]
 
 
 def test_a_learner_of_ones_own_runs_beside_the_shipped_one(light, tmp_path):
@@ -223,7 +230,7 @@ def test_a_cell_that_is_run_twice_does_not_double_the_models(light, tmp_path):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_these_tests_try_every_parameter(name):
-    untried = {"profile", "out", "device", *["dataset"] * (name == "moca_bouncing_balls")}  # see test_moca.py
+    untried = {"profile", "out", "device", *["dataset"] * (name in ("moca_classification", "moca_bouncing_balls"))}
     assert set(notebooks.defaults(notebooks.find(name))) - {"resume_from"} == {*OTHER_VALUES[name], *untried}
 
 
@@ -242,7 +249,7 @@ def test_the_same_values_store_the_same_so_a_difference_means_something(runs, li
     [
         ("moca_sinusoid", dict(profile="saved"), "learn_hazard n_features batch_size length lr n_steps"),
         ("moca_classification", dict(profile="saved"), "hazard window n_seeds n_steps batch_size lr drop_at longest"),
-        ("moca_classification", dict(dataset="omniglot"), "hazard n_seeds batch_size longest n_repeats"),
+        ("moca_images", dict(profile="saved"), "rules n_steps length batch_size lr n_features"),
         (
             "moca_bouncing_balls",
             dict(profile="saved"),
@@ -253,7 +260,7 @@ def test_the_same_values_store_the_same_so_a_difference_means_something(runs, li
 )
 def test_a_parameter_that_cannot_act_draws_a_notice(name, values, idle, light, tmp_path):
     given = {key: (OTHER_VALUES[name] | dict(n_seeds=3, n_repeats=3)).get(key, "generated") for key in idle.split()}
-    fewer_streams = dict(n_test=2) if name == "moca_sinusoid" else {}
+    fewer_streams = dict(n_test=2) if name in ("moca_sinusoid", "moca_images") else {}
     notices = record(session(name, tmp_path, **values | given | fewer_streams).run())["notices"]
     assert {notice.partition("=")[0] for notice in notices if "has no effect" in notice} == set(given)
 

@@ -75,7 +75,12 @@ def test_the_wheel_runs_every_notebook_without_data_or_network_and_writes_only_h
     for name in ("maml_omniglot", "firth_features"):
         assert "This run uses a stand-in" in (root / name / f"{name}.html").read_text() and "on a stand-in" in page
     videos = list(root.glob("*/videos/*.mp4"))
-    assert {video.parents[1].name for video in videos} >= {"maml_sinusoid", "moca_sinusoid", "moca_bouncing_balls"}
+    assert {video.parents[1].name for video in videos} >= {
+        "maml_sinusoid",
+        "moca_sinusoid",
+        "moca_bouncing_balls",
+        "moca_images",
+    }
     for video in videos:
         about, *frames = imageio_ffmpeg.read_frames(str(video))
         assert about["codec"] == "h264" and len(set(frames)) > 1

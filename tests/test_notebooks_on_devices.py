@@ -19,7 +19,7 @@ RUNS = [
     ("maml_rivals", dict(n_shot=[1], search_seconds=0, methods="metasgd,reptile,anil,protonet,simpleshot")),
     ("moca_sinusoid", dict(learn_hazard=True, test_hazards=[0.1], length=5)),
     ("moca_classification", dict(hazard=[0.1], window=[3], n_steps=1)),
-    ("moca_classification", dict(dataset="omniglot", n_steps=1)),
+    ("moca_images", dict(n_steps=1, length=5, test_hazards=[0.1])),
     ("moca_bouncing_balls", dict(n_steps=1, best_steps=1)),
     ("firth_features", dict(n_shot=[2], n_way=[3], n_images=6, n_samples=4, width=1, lam=[1], l2=[1])),
 ]

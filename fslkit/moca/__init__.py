@@ -7,7 +7,7 @@ from fslkit.moca.forecaster import Forecaster
 from fslkit.moca.known_classes import KnownClasses
 from fslkit.moca.lstm import LSTMLearner, forecast, predict_moves
 from fslkit.moca.online import Mixture, Online
-from fslkit.moca.pcoc import PCOC, image_encoder
+from fslkit.moca.pcoc import PCOC
 from fslkit.moca.predictive import predictive_bands
 from fslkit.moca.rerun_lstm import RerunLSTM
 from fslkit.moca.simple_forecasts import simple_forecasts
@@ -32,7 +32,6 @@ __all__ = [
     "curve_learner",
     "filter_step",
     "forecast",
-    "image_encoder",
     "predict_moves",
     "predictive_bands",
     "run_filter",

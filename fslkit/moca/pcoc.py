@@ -45,8 +45,8 @@ class PCOC(ModuleWithSettings):
 
         # Each class's posterior predictive is p(z | y) = N(q/Λ, 1/Λ + noise).
         variance = 1 / precision + self.noise
-        squared_error = (z - q / precision).square()
-        log_density = -0.5 * (squared_error / variance + (2 * math.pi * variance).log()).sum(-1)
+        squared_distance = (z - q / precision).square().sum(-1, keepdim=True)
+        log_density = -0.5 * (squared_distance / variance + n_features * (2 * math.pi * variance).log())[..., 0]
 
         # Bayes' rule, with p(y) ∝ α.
         log_class_prior = count[..., 0].log().log_softmax(-1)
@@ -65,12 +65,3 @@ class PCOC(ModuleWithSettings):
         increment = F.pad(z_and_one / self.noise, (0, 1), value=1.0)
         by_class = F.one_hot(y.long(), len(self.q))[..., None] * increment[:, None]  # (stream, n_way, n_features + 2)
         return states + by_class.flatten(1)[:, None]
-
-
-def image_encoder(width: int = 32) -> nn.Sequential:
-    """The paper's four blocks, from drawings (image, 1, 28, 28) to features (image, width)."""
-    layers: list[nn.Module] = []
-    for n_in in (1, width, width):  # pooling before the ReLU gives the same result for a quarter of the work
-        layers += [nn.Conv2d(n_in, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.MaxPool2d(2), nn.ReLU()]
-    encoder = nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1), nn.MaxPool2d(2), nn.Flatten())
-    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

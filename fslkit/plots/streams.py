@@ -69,6 +69,32 @@ def beliefs(probabilities: Mapping[str, Tensor], run_length: Tensor, longest: in
     return with_data(figure, pd.concat(tables).reset_index(names="step"))
 
 
+def answers(x: Tensor, labels: Tensor, run_length: Tensor, guesses: Tensor, probabilities: Tensor) -> Figure:
+    """A stream, over each guess (t,) and the belief (t, run_length) behind it. Inputs are shown if they are images."""
+    n_steps = len(labels)
+    figure = Figure(figsize=(11.2, 4.8), layout="constrained")
+    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[1, 1.3, 8])
+    if x.ndim == 4:
+        pixels = x.expand(-1, 3, -1, -1).permute(2, 0, 3, 1).flatten(1, 2).clamp(0, 1)
+        top.imshow(pixels.numpy(), extent=(-0.5, n_steps - 0.5, 0, 1))
+    for t, (label, guess) in enumerate(zip(labels.tolist(), guesses.tolist(), strict=True)):
+        middle.text(t, 1, str(label), ha="center", va="center")
+        if guess == label:
+            middle.text(t, 0, f"{guess}✓", ha="center", va="center", color=COLOURS[2])
+        else:
+            middle.text(t, 0, f"{guess}✗", ha="center", va="center", color=COLOURS[1], weight="bold")
+    top.set_axis_off()
+    middle.set(yticks=[0, 1], yticklabels=["answer", "label"], ylim=(-0.5, 1.5), frame_on=False)
+    middle.tick_params(length=0)
+
+    shading = bottom.imshow(probabilities.T.numpy(), origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1)
+    bottom.plot(run_length, ".", color=COLOURS[1])
+    bottom.set(xlabel="step", ylabel="run length (dots: the truth)")
+    bottom.locator_params(integer=True)
+    figure.colorbar(shading, ax=bottom, label="belief", pad=0.01)
+    return figure
+
+
 def against_hazard(results: pd.DataFrame) -> Figure:
     """Accuracies by `name` and `owner`: a line through those named like "hazard_0.1", between flat rivals."""
     moca = results[results.name.str.startswith("hazard_")]

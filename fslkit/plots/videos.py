@@ -18,7 +18,7 @@ from fslkit.plots.streams import draw_band
 from fslkit.plots.style import panels
 
 TITLE_HEIGHT = 32  # pixels; the encoder wants multiples of 16
-GIVEN_COLOUR, LATER_COLOUR = (255, 255, 255), (255, 180, 70)
+WHITE, ORANGE = (255, 255, 255), (255, 180, 70)
 
 
 def balls(paths: Mapping[str, Tensor], radius: float, n_given: int, size: int = 192) -> bytes:
@@ -31,7 +31,7 @@ def balls(paths: Mapping[str, Tensor], radius: float, n_given: int, size: int = 
         distance = (pixels - across) ** 2 + (pixels[:, None] - down) ** 2  # squared, (path, ball, row, column)
         brightness = torch.exp(-((distance / radius**2).clamp(max=2) ** 4)).nan_to_num().sum(1).clamp(max=1)
         boxes = torch.cat(F.pad(brightness, (1, 1, 1, 1), value=0.4).unbind(), 1)
-        colour = torch.tensor(GIVEN_COLOUR if frame < n_given else LATER_COLOUR)
+        colour = torch.tensor(WHITE if frame < n_given else ORANGE)
         frames.append(np.concatenate([titles, (boxes[..., None] * colour).byte().numpy()]))
     return _encode(frames, per_second=25)
 
@@ -73,6 +73,18 @@ def band(grid: Tensor, bands: Tensor, truths: Tensor, x: Tensor, y: Tensor, run_
 def of_figures(figures: Iterable[Figure], per_second: int = 2) -> bytes:
     """A frame for each of these equally large figures."""
     return _encode([_frame(figure) for figure in figures], per_second)
+
+
+def step_by_step(figure: Figure, n_steps: int, per_second: int = 3) -> bytes:
+    """Uncover a figure from left to right. Its panels share an axis on which the steps lie at 0, 1, 2, ..."""
+    whole = _frame(figure)
+    frames = [whole.copy() for _ in range(n_steps)]
+    for axes in figure.axes[0].get_shared_x_axes().get_siblings(figure.axes[0]):
+        _, bottom, right, top = axes.bbox.padded(-1).extents.round().astype(int)
+        for step, frame in enumerate(frames):
+            left = round(axes.transData.transform((step + 0.5, 0))[0])
+            frame[len(whole) - top : len(whole) - bottom, left:right] = WHITE
+    return _encode(frames, per_second)
 
 
 def strip(mp4: bytes, n_frames: int = 4) -> Figure:

@@ -73,6 +73,29 @@ rerun_balls() {
     store_ball_scores
 }
 
+# Score all the shipped seeds of each rule. The claims of every profile rest on these scores.
+store_image_scores() {
+    rm -f results/scores/moca_images.*.pt
+    for dataset in rainbow mini omniglot; do
+        run_as "images.$dataset" moca_images --profile saved -p dataset $dataset -p n_seeds 3 -p n_test 200
+        cp "$run/scores.pt" "results/scores/moca_images.$dataset.pt"
+        keep_results "images.$dataset"
+    done
+}
+
+# Three seeds of every rule on the paper's two streams, and one on Omniglot.
+train_images() {
+    for choice in rainbow:3 mini:3 omniglot:1; do
+        run_as "images.train.${choice%:*}" moca_images --profile full -p dataset "${choice%:*}" -p n_seeds "${choice#*:}"
+        for file in "$run"/weights/*.pt; do
+            kept="weights/moca/images/$(basename "${file%.*.pt}")"
+            mkdir -p "$kept"
+            cp "$file" "$kept/"
+        done
+    done
+    store_image_scores
+}
+
 # On generated data, only the weights, the record and any table that a notebook reads are kept.
 train_on_generated() {
     run_as "$@" --profile full -p dataset generated -p n_seeds 1
@@ -86,7 +109,8 @@ for name in "$@"; do
     case $name in
         stream.study) study_stream ;;
         stream.generated) train_on_generated "$name" moca_classification ;;
-        stream.omniglot) train "$name" moca_classification -p dataset omniglot ;;
+        images) train_images ;;
+        images.scores) store_image_scores ;;
         balls.study) study_balls ;;
         balls.rerun) rerun_balls ;;
         balls.generated) train_on_generated "$name" moca_bouncing_balls -p best_steps 0 ;;
