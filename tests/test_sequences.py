@@ -95,12 +95,43 @@ X, Y = switching(60)
         ([(["a"] * 60, Y)], "The x of sequence 0 must hold only numbers"),
         ([(pd.date_range("2020", periods=60), Y)], "The x of sequence 0 must hold only numbers"),
         ([(X, Y * math.inf)], "The y of sequence 0 holds an infinity"),
-        ([(X, Y * [1, math.nan])], "have 0 rows with no NaN"),
+        ([(X, Y * [1, math.nan])], "have 0 rows with no NaN, of 60 in all"),
+        ([(pd.DataFrame({"a": X[:, 0], "day": pd.date_range("2020", periods=60)}), Y)], r"the columns \['day'\]"),
+        ([(X, pd.DataFrame(Y, columns=names)) for names in (["a", "b"], ["a", "c"])], r"1 has the columns \['a', 'c'"),
+        ([(X, pd.DataFrame(Y, columns=["a", "a"]))], r"each of \['a'\] once"),
     ],
 )
 def test_bad_sequences_are_refused_by_name(pairs, message):
     with pytest.raises(ValueError, match=message):
         sequences.train(pairs)
+
+
+def test_named_columns_are_matched_by_name_in_training_and_live(tmp_path):
+    table = pd.DataFrame(np.hstack([X, X**2, Y]), columns=["a", "b", "u", "v"]).assign(day="Monday")
+    in_order, swapped = (table[["a", "b"]], table[["u", "v"]]), (table[["b", "a"]], table[["v", "u"]])
+    sequences.save(briefly([in_order, swapped]), tmp_path / "model.pt")
+    model = sequences.load(tmp_path / "model.pt")
+    torch.testing.assert_close(model.state_dict(), briefly([in_order, in_order]).state_dict())
+
+    by_name, by_position = moca.Online(model, 0.1), moca.Online(model, 0.1)
+    for (_, row), x, y in zip(table.head().iterrows(), *(part.head().to_numpy() for part in in_order), strict=True):
+        for form in (row, row[["b", "a"]], row.to_dict(), row[["a", "b"]].to_numpy()):
+            torch.testing.assert_close(by_name.predict(form), by_position.predict(x))
+        assert by_name.update(row, row[["v", "u"]]) == by_position.update(x, y)
+    with pytest.raises(ValueError, match=r"lacks \['b'\]"):
+        by_name.predict({"a": 1.0, "c": 2.0})
+    with pytest.raises(ValueError, match="An input is NaN"):
+        by_name.predict([1.0, math.nan])
+
+
+def test_a_forecasts_mean_and_deviation_are_those_of_the_mixture():
+    weights, predictions = torch.tensor([0.2, 0.8]), torch.tensor([[[1.0, 4.0]], [[-2.0, 0.25]]])
+    normals = torch.distributions.Normal(predictions[:, 0, 0], predictions[:, 0, 1].sqrt())
+    expected = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(weights), normals)
+    found = moca.Mixture(weights, predictions).mean_and_deviation()
+    torch.testing.assert_close(found, (expected.mean[None], expected.stddev[None]))
+    with pytest.raises(ValueError, match="does not predict a mean"):
+        moca.Mixture(weights, predictions[:, 0]).mean_and_deviation()
 
 
 def test_a_point_of_the_wrong_shape_is_refused_by_name_and_changes_nothing(generator):
@@ -139,7 +170,7 @@ def test_the_manuals_lines_run_in_two_processes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(training.replace("n_steps=300", "n_steps=20, longest=20"), {})
     lines = subprocess.run([sys.executable, "-c", live], capture_output=True, text=True, check=True).stdout.splitlines()
-    _, steady, switched = (float(line.split()[-1]) for line in lines)
+    _, steady, switched = (float(line.split()[-2]) for line in lines)
     assert steady < 0.1 and switched > 0.9
 
 

@@ -16,6 +16,14 @@ class Mixture(NamedTuple):
     weights: Tensor
     predictions: Tensor
 
+    def mean_and_deviation(self) -> tuple[Tensor, Tensor]:
+        """Of each target (target,), for a learner that predicts means and variances (hypothesis, target, 2)."""
+        if self.predictions.shape[2:] != (2,):
+            raise ValueError("This learner does not predict a mean and a variance.")
+        means, variances = self.predictions.unbind(-1)
+        mean = self.weights @ means
+        return mean, (self.weights @ (variances + (means - mean).square())).sqrt()
+
 
 class Online(Filter):
     """Filters one stream, a point at a time, and keeps only the `n_hypotheses` most probable run lengths.
@@ -23,6 +31,8 @@ class Online(Filter):
     Inputs and labels are single points, as tensors or arrays, with no axis for the stream. `learner` and `hazard` may
     be changed between steps. `generator` serves a learner whose prior is random. After an update, `run_length` is that
     point's likeliest one: it also reveals a switch that took several points to recognise.
+
+    If the learner has `columns`, with names under "x" and "y", then a dict or a table's row is read by those names.
     """
 
     def __init__(
@@ -45,7 +55,9 @@ class Online(Filter):
     @torch.no_grad()
     def predict(self, x: Any) -> Mixture:
         """Predict the label of the next point. It changes nothing."""
-        predictive = self.learner.predict(self.states, self._as_stream(x))
+        x = self._as_stream(x, "x")
+        has_missing_label(x, None)  # which refuses an input that is not finite
+        predictive = self.learner.predict(self.states, x)
         return Mixture(self.log_prior(predictive)[0].exp(), predictive.predictions[0])
 
     @torch.no_grad()
@@ -54,7 +66,7 @@ class Online(Filter):
 
         A point whose label is None or NaN moves the belief on, but teaches the learner nothing.
         """
-        x, y = self._as_stream(x), None if y is None else self._as_stream(y)
+        x, y = self._as_stream(x, "x"), None if y is None else self._as_stream(y, "y")
         point = self.advance(self.learner.predict(self.states, x), x, None if has_missing_label(x, y) else y)
         log_posterior = point.log_posterior[0]
         switch_probability = log_posterior.exp().where(self._run_lengths == 0, 0).sum()
@@ -67,6 +79,11 @@ class Online(Filter):
             self._run_lengths = self._run_lengths[self.prune(self.n_hypotheses)[0]]
         return switch_probability.item()
 
-    def _as_stream(self, point: Any) -> Tensor:
+    def _as_stream(self, point: Any, side: str) -> Tensor:
         """With an axis for the one stream. Anything but a tensor also takes the precision and device of the states."""
-        return point[None] if isinstance(point, Tensor) else self.states.new_tensor(np.asarray(point)[None])
+        names = getattr(self.learner, "columns", {}).get(side)
+        if names and hasattr(point, "keys"):
+            if missing := [name for name in names if name not in point]:
+                raise ValueError(f"This row's {side} lacks {missing}. The model was trained on the columns {names}.")
+            point = [point[name] for name in names]
+        return point[None] if isinstance(point, Tensor) else self.states.new_tensor(np.array(point, float)[None])

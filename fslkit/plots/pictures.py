@@ -1,14 +1,18 @@
 """Grids of images. Grey images are floats from 0 to 1, and colour images are bytes."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
 from torch import Tensor
 
 from fslkit.plots.style import COLOURS
+
+_WHITE_EDGE = withStroke(linewidth=4, foreground="white")  # shows black on any colour
 
 
 def episode(support: Tensor, query: Tensor, n_way: int) -> Figure:
@@ -42,7 +46,7 @@ def answers(support: Tensor, query: Tensor, n_way: int, right: Mapping[str, Tens
         _draw(axes, queries)
         axes.set_title(f"{name}:\n{hits.float().mean():.0%} of all queries right", size="medium")
         for row, column in (~hits.view(n_way, -1)[:n_rows, :n_columns]).nonzero().tolist():
-            _frame(axes, row, column)
+            _frame(axes, row, column, color=COLOURS[1])
     return figure
 
 
@@ -63,14 +67,14 @@ def stream(images: Tensor, labels: Tensor, run_length: Tensor, n_columns: int = 
     _draw(axes, images.unflatten(0, (-1, n_columns)))
     for t, label in enumerate(labels.tolist()):
         row, column = divmod(t, n_columns)
-        axes.text(column + 0.07, row + 0.07, str(label), color=COLOURS[4], va="top", weight="bold")
+        axes.text(column + 0.1, row + 0.1, str(label), va="top", weight="bold", path_effects=[_WHITE_EDGE])
         if run_length[t] == 0:
-            _frame(axes, row, column)
+            _frame(axes, row, column, color="black", path_effects=[_WHITE_EDGE])
     return figure
 
 
-def _frame(axes: Axes, row: int, column: int) -> None:
-    axes.add_patch(Rectangle((column + 0.05, row + 0.05), 0.9, 0.9, fill=False, color=COLOURS[1], linewidth=2.5))
+def _frame(axes: Axes, row: int, column: int, **style: Any) -> None:
+    axes.add_patch(Rectangle((column + 0.05, row + 0.05), 0.9, 0.9, fill=False, linewidth=2.5, **style))
 
 
 def _draw(axes: Axes, grid: Tensor) -> None:

@@ -89,7 +89,7 @@ def answers(x: Tensor, labels: Tensor, run_length: Tensor, guesses: Tensor, prob
 
     shading = bottom.imshow(probabilities.T.numpy(), origin="lower", aspect="auto", cmap="Blues", vmin=0, vmax=1)
     bottom.plot(run_length, ".", color=COLOURS[1])
-    bottom.set(xlabel="step", ylabel="run length (dots: the truth)")
+    bottom.set(xlabel="step", ylabel="run length (dots: the truth)", frame_on=False)
     bottom.locator_params(integer=True)
     figure.colorbar(shading, ax=bottom, label="belief", pad=0.01)
     return figure

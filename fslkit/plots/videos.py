@@ -80,7 +80,7 @@ def step_by_step(figure: Figure, n_steps: int, per_second: int = 3) -> bytes:
     whole = _frame(figure)
     frames = [whole.copy() for _ in range(n_steps)]
     for axes in figure.axes[0].get_shared_x_axes().get_siblings(figure.axes[0]):
-        _, bottom, right, top = axes.bbox.padded(-1).extents.round().astype(int)
+        _, bottom, right, top = axes.bbox.padded(1).extents.round().astype(int)
         for step, frame in enumerate(frames):
             left = round(axes.transData.transform((step + 0.5, 0))[0])
             frame[len(whole) - top : len(whole) - bottom, left:right] = WHITE

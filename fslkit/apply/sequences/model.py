@@ -32,6 +32,7 @@ class Model(nn.Module):
     def __init__(self, n_inputs: int, n_targets: int, n_features: int):
         super().__init__()
         self.sizes = {"n_inputs": n_inputs, "n_targets": n_targets, "n_features": n_features}
+        self.columns: dict[str, list[str]] = {}  # the names of "x" and of "y", if it was trained on data frames
         for name, width in (("x", n_inputs), ("y", n_targets)):
             self.register_buffer(f"{name}_mean", torch.zeros(width))
             self.register_buffer(f"{name}_scale", torch.ones(width))
@@ -100,10 +101,11 @@ class Model(nn.Module):
 
 
 def save(model: Model, path: Path | str) -> None:
-    """Write the model, with its scales, noise and hazard. It replaces no file but its own earlier one."""
+    """Write the model, with its columns, scales, noise and hazard. It replaces no file but its own earlier one."""
     path = Path(path).expanduser()
     with _files.claim_outputs("sequences.save", path):
-        storage.save(path, {"state": dict(model.state_dict()), "about": {"sequences": model.sizes}})
+        about = {"sequences": model.sizes, "columns": model.columns}
+        storage.save(path, {"state": dict(model.state_dict()), "about": about})
 
 
 def load(path: Path | str) -> Model:
@@ -114,4 +116,5 @@ def load(path: Path | str) -> Model:
     with torch.random.fork_rng(devices=[]):
         model = Model(**content["about"]["sequences"])
     model.load_state_dict(content["state"])
+    model.columns = content["about"]["columns"]
     return model

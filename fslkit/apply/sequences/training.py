@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fslkit.apply.sequences.model import Model
-from fslkit.apply.sequences.pieces import FEWEST_PIECES, Pieces, cut
+from fslkit.apply.sequences.pieces import FEWEST_PIECES, Pieces, cut, in_one_order
 from fslkit.moca.filter import Step, check_bound, filter_step
 from fslkit.runs.checkpoints import progress
 
@@ -41,13 +41,15 @@ def train(
     for name, value, least in (("n_steps", n_steps, 1), ("longest", longest, 2), ("n_features", n_features, 1)):
         if value < least:
             raise ValueError(f"{name} must be at least {least}, not {value}.")
-    pieces = cut(sequences, longest)
+    pairs, columns = in_one_order(sequences)
+    pieces = cut(pairs, longest)
     generator = torch.Generator().manual_seed(seed)
     order = torch.randperm(len(pieces.x), generator=generator)
     n_held_out = min(len(order) // FEWEST_PIECES, MOST_HELD_OUT)
     held_out, training = pieces.select(order[:n_held_out]), pieces.select(order[n_held_out:])
 
     model = _fresh_model(pieces, n_features, seed)
+    model.columns = columns
     fast = [model.log_deviation, model.hazard_logit]
     slow = [weight for part in model.children() for weight in part.parameters()]
     optimiser = torch.optim.Adam([{"params": slow, "lr": LR}, {"params": fast, "lr": FAST_LR}])
@@ -56,7 +58,11 @@ def train(
     def mean_loss(batch: Pieces) -> Tensor:
         return model.losses(*batch, n_hypotheses, step).sum() / batch.is_labelled().sum()
 
-    lowest, best = math.inf, model
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        return mean_loss(held_out).item()
+
+    at_first, lowest, best = held_out_loss(), math.inf, model
     for n_done in progress(range(1, n_steps + 1), "training"):
         rows = torch.randperm(len(training.x), generator=generator)[:BATCH_SIZE]
         optimiser.zero_grad()
@@ -65,11 +71,10 @@ def train(
         optimiser.step()
         schedule.step()
 
-        if n_done % STEPS_BETWEEN_CHECKS == 0 or n_done == n_steps:
-            with torch.no_grad():
-                loss = mean_loss(held_out).item()
-            if loss < lowest:
-                lowest, best = loss, copy.deepcopy(model)
+        is_check = n_done % STEPS_BETWEEN_CHECKS == 0 or n_done == n_steps
+        if is_check and (loss := held_out_loss()) < lowest:
+            lowest, best = loss, copy.deepcopy(model)
+    print(f"The loss of a held-out row went from {at_first:.3f} to {lowest:.3f}. The hazard is {best.hazard:.3g}.")
     return best
 
 
