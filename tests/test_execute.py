@@ -134,10 +134,24 @@ def test_two_notebooks_run_at_a_time_unless_the_user_has_set_the_threads(monkeyp
             both.wait()
         return environment.get("OMP_NUM_THREADS")
 
-    assert dict(lanes.as_they_finish("ab", run, "saved")) == {"a": None, "b": None}
+    assert dict(lanes.as_they_finish(dict(a=1, b=2), run, "saved")) == {"a": None, "b": None}
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert dict(lanes.as_they_finish("ab", run, "full")) == {"a": None, "b": None}
-    assert dict(lanes.as_they_finish("ab", run, "saved")) == {"a": "2", "b": "2"}
+    assert dict(lanes.as_they_finish(dict(a=1, b=2), run, "full")) == {"a": None, "b": None}
+    assert dict(lanes.as_they_finish(dict(a=1, b=2), run, "saved")) == {"a": "2", "b": "2"}
+
+
+def test_in_lanes_the_longest_notebooks_start_first_and_else_they_keep_their_order(monkeypatch):
+    monkeypatch.setattr(lanes, "CPU_COUNT", 2)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    seconds, started, in_pairs = dict(a=1, b=0, c=9, d=5), [], threading.Barrier(2, timeout=60)
+
+    def run(name, _):
+        started.append(name)
+        in_pairs.wait()
+
+    list(lanes.as_they_finish(seconds, run, "quick"))
+    assert set(started[:2]) == {"c", "d"}
+    assert list(dict(lanes.as_they_finish(seconds, lambda *_: None, "full"))) == list("abcd")
 
 
 @pytest.fixture

@@ -50,7 +50,8 @@ def run_notebooks(
 
     errors, waiting, before = {}, list(sources), report.records(root)
     holds_results = any(record["finished"] for record in before.values()) and (root / report.PAGE).exists()
-    for name, error in lanes.as_they_finish(list(sources), run, values["profile"]):
+    seconds = {name: _seconds(source, values["profile"]) for name, source in sources.items()}
+    for name, error in lanes.as_they_finish(seconds, run, values["profile"]):
         waiting.remove(name)
         if error:
             errors[name] = error
@@ -122,10 +123,16 @@ def _choose_root(out: str | None, sources: Mapping[str, Path], settings: dict[st
     )
 
 
+def _seconds(source: Path, profile: str) -> float:
+    """How long a notebook says that it takes, or 0."""
+    seconds = notebooks.metadata(source).get("seconds", {}).get(profile)
+    return seconds if isinstance(seconds, int | float) else 0
+
+
 def _expected_time(sources: Sequence[Path], profile: str) -> str:
     """A sentence, or nothing if a notebook does not say how long it takes."""
-    seconds = [notebooks.metadata(source).get("seconds", {}).get(profile) for source in sources]
-    if not seconds or not all(isinstance(each, int | float) for each in seconds):
+    seconds = [_seconds(source, profile) for source in sources]
+    if not seconds or not all(seconds):
         return ""
     minutes = max(1, round(sum(seconds) / lanes.count(len(sources), profile) / 60))
     length = f"{minutes / 60:.0f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"

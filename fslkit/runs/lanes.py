@@ -1,7 +1,7 @@
 """Run notebooks one after another, or two at a time where that is faster."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
@@ -22,13 +22,17 @@ def count(n_notebooks: int, profile: str) -> int:
 
 
 def as_they_finish(
-    names: Sequence[str], run: Callable[[str, Mapping[str, str]], T], profile: str
+    seconds: Mapping[str, float], run: Callable[[str, Mapping[str, str]], T], profile: str
 ) -> Iterator[tuple[str, T]]:
-    """Yield each name with `run(name, environment)`. The environment's variables give a lane its share of the cores."""
-    if count(len(names), profile) == 1:
-        for name in names:
+    """Yield each name with `run(name, environment)`. The environment's variables give a lane its share of the cores.
+
+    `seconds` holds each name's expected time. In lanes the longest start first, so that the lanes end together.
+    """
+    if count(len(seconds), profile) == 1:
+        for name in seconds:
             yield name, run(name, {})
         return
     share = dict.fromkeys(THREAD_VARIABLES, str(CPU_COUNT // N_LANES))
+    longest_first = sorted(seconds, key=lambda name: -seconds[name])
     with ThreadPool(N_LANES) as pool:  # its threads do not hold up an interrupted command
-        yield from pool.imap_unordered(lambda name: (name, run(name, share)), names)
+        yield from pool.imap_unordered(lambda name: (name, run(name, share)), longest_first)
