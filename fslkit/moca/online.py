@@ -81,8 +81,7 @@ class Online(Filter):
 
     def _as_stream(self, point: Any, side: str) -> Tensor:
         """With an axis for the one stream. Anything but a tensor also takes the precision and device of the states."""
-        names = getattr(self.learner, "columns", {}).get(side)
-        if names and hasattr(point, "keys"):
+        if hasattr(point, "keys") and (names := getattr(self.learner, "columns", {}).get(side)):
             if missing := [name for name in names if name not in point]:
                 raise ValueError(f"This row's {side} lacks {missing}. The model was trained on the columns {names}.")
             point = [point[name] for name in names]
