@@ -11,6 +11,8 @@ from fslkit import moca
 from fslkit.datasets import mini_imagenet, streams
 from fslkit.plots import streams as stream_plots
 from fslkit.plots import videos
+from fslkit.runs import checkpoints
+from fslkit.runs.run import Run
 
 
 @pytest.fixture
@@ -168,3 +170,25 @@ def test_the_video_uncovers_one_step_in_each_frame():
     row = len(frames[0]) - round(sum(figure.axes[0].bbox.intervaly) / 2)  # through the black images
     widths = [(frame[row].max(1) < 60).sum() for frame in frames]
     assert [round(4 * width / widths[-1]) for width in widths] == [1, 2, 3, 4]
+
+
+def test_a_run_that_stopped_before_any_validation_is_scored_as_it_stands(light, tmp_path, monkeypatch):
+    def trained(folder, **values):
+        opened = Session("moca_images", rules=["window_5"], length=5, out=str(tmp_path / folder), **values)
+        try:
+            return opened.run(last=opened.find("def train_seeds"))
+        finally:
+            opened["run"].close()
+
+    def two_steps(*arguments, steps=Run.resumable, **parts):
+        for step in steps(*arguments, **parts):
+            if step == 2:
+                raise KeyboardInterrupt
+            yield step
+
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Run, "resumable", two_steps)
+        trained("stopped", dataset="omniglot", n_steps=9)
+    scored = trained("scored", dataset="omniglot", n_steps=1, resume_from=str(tmp_path / "stopped"))
+    assert len(scored["histories"]["omniglot.window_5.0"]) == 2 and len(scored["yours"]) == 1
