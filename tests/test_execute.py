@@ -109,7 +109,7 @@ def test_from_takes_the_other_runs_settings_and_p_wins(tmp_path, monkeypatch, ca
 @pytest.mark.parametrize("profile", ["quick", "saved", "full"])
 def test_the_time_of_a_run_is_announced(profile):
     sources = [notebooks.find(name) for name in notebooks.in_reading_order()]
-    assert "takes about" in batch._expected_time(sources, profile)
+    assert "takes about" in batch._expected_time([batch._seconds(each, profile) for each in sources], profile)
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -227,11 +227,15 @@ def has_missing_label(x: Tensor, y: Tensor | None) -> bool:
     total = x.sum() if y is None else x.sum() + y.sum()
     if total.isfinite():  # the usual case, which waits for the device only once
         return y is None
-    if not x.isfinite().all():
-        raise ValueError("An input is NaN or infinite. Fill it in, or leave its point out. Only a label may be NaN.")
+    check_inputs(x)
     if y is not None and y.isinf().any():
         raise ValueError("A label is infinite. Write a missing label as NaN.")
     return y is None or bool(y.isnan().any())
+
+
+def check_inputs(x: Tensor) -> None:
+    if not x.isfinite().all():
+        raise ValueError("An input is NaN or infinite. Fill it in, or leave its point out. Only a label may be NaN.")
 
 
 def check_bound(n_hypotheses: int | None) -> None:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fslkit.moca.filter import Filter, Learner, Step, check_bound, filter_step, has_missing_label
+from fslkit.moca.filter import Filter, Learner, Step, check_bound, check_inputs, filter_step, has_missing_label
 
 
 class Mixture(NamedTuple):
@@ -56,7 +56,7 @@ class Online(Filter):
     def predict(self, x: Any) -> Mixture:
         """Predict the label of the next point. It changes nothing."""
         x = self._as_stream(x, "x")
-        has_missing_label(x, None)  # which refuses an input that is not finite
+        check_inputs(x)
         predictive = self.learner.predict(self.states, x)
         return Mixture(self.log_prior(predictive)[0].exp(), predictive.predictions[0])
 

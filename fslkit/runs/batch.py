@@ -36,7 +36,8 @@ def run_notebooks(
     _files.make_folder(root)
 
     finished = [name for name in sources if layout.is_finished(root / name)]
-    to_do = [source for name, source in sources.items() if name not in finished]
+    seconds = {name: _seconds(source, values["profile"]) for name, source in sources.items()}
+    to_do = [seconds[name] for name in sources if name not in finished]
     print(f"Running into {_files.short(root)}. {_expected_time(to_do, values['profile'])}".rstrip(), flush=True)
 
     def run(name: str, environment: Mapping[str, str]) -> str | None:
@@ -50,7 +51,6 @@ def run_notebooks(
 
     errors, waiting, before = {}, list(sources), report.records(root)
     holds_results = any(record["finished"] for record in before.values()) and (root / report.PAGE).exists()
-    seconds = {name: _seconds(source, values["profile"]) for name, source in sources.items()}
     for name, error in lanes.as_they_finish(seconds, run, values["profile"]):
         waiting.remove(name)
         if error:
@@ -129,12 +129,11 @@ def _seconds(source: Path, profile: str) -> float:
     return seconds if isinstance(seconds, int | float) else 0
 
 
-def _expected_time(sources: Sequence[Path], profile: str) -> str:
+def _expected_time(seconds: Sequence[float], profile: str) -> str:
     """A sentence, or nothing if a notebook does not say how long it takes."""
-    seconds = [_seconds(source, profile) for source in sources]
     if not seconds or not all(seconds):
         return ""
-    minutes = max(1, round(sum(seconds) / lanes.count(len(sources), profile) / 60))
+    minutes = max(1, round(sum(seconds) / lanes.count(len(seconds), profile) / 60))
     length = f"{minutes / 60:.0f} hours" if minutes >= 120 else f"{minutes} minute{'s' * (minutes > 1)}"
     return f"At the default parameters this takes about {length} on two CPU cores, after any downloads."
 

@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fslkit.runs import storage
+
+M = TypeVar("M", bound=nn.Module)
 
 YOURS, SHIPPED, RELEASED = "yours", "shipped", "released"
 
@@ -51,7 +53,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
     return hashed.hexdigest()[:12]
 
 
-def loaded(weights: storage.Weights, build: Callable[[dict[str, Any]], nn.Module], device: torch.device) -> nn.Module:
+def loaded(weights: storage.Weights, build: Callable[[dict[str, Any]], M], device: torch.device) -> M:
     """The model of a weights file. `build` makes a fresh one from the file's `about`, and draws no random numbers."""
     with torch.random.fork_rng(devices=[]):
         model = build(weights.about)

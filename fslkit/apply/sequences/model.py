@@ -10,7 +10,7 @@ from fslkit import _files
 from fslkit.moca import ALPaCA, Predictive, filter_step, run_filter
 from fslkit.moca.filter import Step
 from fslkit.moca.layers import mlp, with_width
-from fslkit.runs import storage
+from fslkit.runs import models, storage
 
 _WIDTH = 64  # of the encoder's hidden layers
 _FIRST_HAZARD = 0.05
@@ -113,8 +113,7 @@ def load(path: Path | str) -> Model:
     content = storage.load(Path(path).expanduser())
     if "sequences" not in content.get("about", {}):
         raise ValueError(f"{path} is not a model from sequences.save.")
-    with torch.random.fork_rng(devices=[]):
-        model = Model(**content["about"]["sequences"])
-    model.load_state_dict(content["state"])
-    model.columns = content["about"]["columns"]
+    weights = storage.Weights(content["state"], content["about"])
+    model = models.loaded(weights, lambda about: Model(**about["sequences"]), torch.device("cpu"))
+    model.columns = weights.about["columns"]
     return model
